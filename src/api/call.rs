@@ -1,0 +1,86 @@
+//! A request and its reply.
+
+use super::{
+    Alarm, AlarmRequest, AuthRequest, AuthResponse, ClusterId, Error, LeaseId, LeaseInfo, LeaseRequest, MemberId,
+    MemberList, MemberRequest, Op, OpResult, ReplicaHash, Revision, Status, Term,
+};
+
+wire_types! {
+    pub enum Request {
+        /// Answered by [`Response::Kv`].
+        Kv(Op),
+        /// Answered by [`Response::Done`]; with `physical`, once the node has given the memory back.
+        Compact { revision: Revision, physical: bool },
+        Lease(LeaseRequest),
+        Member(MemberRequest),
+        Alarm(AlarmRequest),
+        Auth(AuthRequest),
+        /// Answered by [`Response::Status`].
+        Status,
+        /// Answered by [`Response::Hash`], of this node's replica. A revision of 0 is the present.
+        Hash { revision: Revision },
+        /// Answered by [`Response::Done`] once `target` is the primary.
+        MovePrimary { target: MemberId },
+    }
+
+    pub enum Response {
+        Done,
+        Kv(OpResult),
+        Lease(LeaseInfo),
+        Leases(Vec<LeaseId>),
+        Members(MemberList),
+        Alarms(Vec<Alarm>),
+        Auth(AuthResponse),
+        Status(Status),
+        Hash(ReplicaHash),
+    }
+
+    #[derive(Copy, Default)]
+    pub struct Header {
+        pub cluster: ClusterId,
+        /// The member that answered.
+        pub member: MemberId,
+        /// The store's revision, even for a read of the past.
+        pub revision: Revision,
+        pub term: Term,
+    }
+
+    pub struct Reply {
+        pub header: Header,
+        pub response: Response,
+    }
+
+    /// Names one write, so that it applies once however often it is sent.
+    #[derive(Copy)]
+    pub struct Once {
+        /// Random, and chosen by the client for its lifetime.
+        pub session: u64,
+        /// Grows with each write of the session.
+        pub call: u64,
+        /// The client is done with every call below this one, and will not send those again.
+        pub done_below: u64,
+        /// On every attempt but the first: a revision that the client had seen before the first attempt.
+        pub retry_since: Option<Revision>,
+    }
+}
+
+pub type Outcome = Result<Reply, Error>;
+
+impl Request {
+    /// True if it changes nothing, and so may always be sent again.
+    pub fn is_read_only(&self) -> bool {
+        use AuthRequest::{Authenticate, RoleGet, RoleList, UserGet, UserList};
+        match self {
+            Self::Kv(op) => op.is_read_only(),
+            Self::Lease(request) => matches!(request, LeaseRequest::TimeToLive { .. } | LeaseRequest::List),
+            Self::Member(request) => matches!(request, MemberRequest::List { .. }),
+            Self::Alarm(request) => matches!(request, AlarmRequest::List),
+            Self::Auth(request) => matches!(
+                request,
+                AuthRequest::Status | Authenticate { .. } | UserGet { .. } | UserList | RoleGet { .. } | RoleList
+            ),
+            Self::Status | Self::Hash { .. } => true,
+            Self::Compact { .. } | Self::MovePrimary { .. } => false,
+        }
+    }
+}

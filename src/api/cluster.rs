@@ -1,0 +1,92 @@
+//! Membership, alarms and the state of a node.
+
+use super::{MemberId, Revision, Term};
+
+wire_types! {
+    /// Each is answered by `Response::Members`.
+    pub enum MemberRequest {
+        Add { peer_urls: Vec<String>, is_learner: bool },
+        Remove { id: MemberId },
+        Update { id: MemberId, peer_urls: Vec<String> },
+        Promote { id: MemberId },
+        List { linearizable: bool },
+    }
+
+    /// A member has no name or client URLs until it has started.
+    #[derive(Default)]
+    pub struct Member {
+        pub id: MemberId,
+        pub name: String,
+        pub peer_urls: Vec<String>,
+        pub client_urls: Vec<String>,
+        pub is_learner: bool,
+    }
+
+    #[derive(Default)]
+    pub struct MemberList {
+        /// The new member, in the answer to an add.
+        pub added: Option<Member>,
+        pub members: Vec<Member>,
+    }
+
+    /// Each is answered by `Response::Alarms`: those that are raised, or the one that was changed.
+    pub enum AlarmRequest {
+        List,
+        Raise(Alarm),
+        Disarm(Alarm),
+    }
+
+    #[derive(Copy, PartialOrd, Ord)]
+    pub struct Alarm {
+        pub member: MemberId,
+        pub kind: AlarmKind,
+    }
+
+    #[derive(Copy, PartialOrd, Ord)]
+    pub enum AlarmKind {
+        NoSpace,
+        Corrupt,
+    }
+
+    /// Equal on all members for equal `revision` and `compact_revision`.
+    #[derive(Copy, Default)]
+    pub struct ReplicaHash {
+        pub hash: u32,
+        pub revision: Revision,
+        /// 0 if nothing has been compacted.
+        pub compact_revision: Revision,
+    }
+
+    /// What one node knows of itself. It needs no quorum.
+    #[derive(Default)]
+    pub struct Status {
+        /// Flotilla's version.
+        pub version: String,
+        pub primary: Option<MemberId>,
+        pub is_learner: bool,
+        /// The memory that the data takes, which is what the quota counts.
+        pub size_bytes: u64,
+        pub quota_bytes: u64,
+        /// How many state changes this node exposes.
+        pub seq: u64,
+        pub compact_revision: Revision,
+        pub alarms: Vec<Alarm>,
+        pub shards: Vec<ShardStatus>,
+    }
+
+    #[derive(Copy, Default)]
+    pub struct ShardStatus {
+        /// The executor that owns the shard.
+        pub core: u32,
+        pub term: Term,
+        pub last_index: u64,
+        pub commit_index: u64,
+        pub applied_index: u64,
+        pub keys: u64,
+        pub size_bytes: u64,
+        pub disk_bytes: u64,
+        /// Records and log entries taken since the process started.
+        pub records_total: u64,
+        pub batches_total: u64,
+    }
+}

@@ -1,0 +1,9 @@
+//! Flotilla: a replicated, strictly serializable key-value store.
+//!
+//! With no feature this crate is the client library. `engine` adds the state machines and their simulator, and
+//! `server` the protocols, the runtime and the command line. Each module imports only from those listed before it.
+
+pub mod api;
+
+#[cfg(feature = "engine")]
+pub mod types;

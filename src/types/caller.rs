@@ -1,0 +1,29 @@
+//! Who sent a request.
+
+use std::fmt;
+
+use bytes::Bytes;
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// What a request presented. Whether that is enough is decided where the request is evaluated.
+#[derive(Clone, Default, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub enum Caller {
+    #[default]
+    Anonymous,
+    /// The server itself, which no permission binds. No protocol may produce it.
+    Internal,
+    Token(Bytes),
+    /// The common name of a verified client certificate.
+    Certificate(Bytes),
+}
+
+impl fmt::Debug for Caller {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Anonymous => formatter.write_str("Anonymous"),
+            Self::Internal => formatter.write_str("Internal"),
+            Self::Token(_) => formatter.write_str("Token(<secret>)"),
+            Self::Certificate(name) => write!(formatter, "Certificate({})", name.escape_ascii()),
+        }
+    }
+}
