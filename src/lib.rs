@@ -7,3 +7,6 @@ pub mod api;
 
 #[cfg(feature = "engine")]
 pub mod types;
+
+#[cfg(feature = "server")]
+pub mod cli;
