@@ -9,4 +9,7 @@ pub mod api;
 pub mod types;
 
 #[cfg(feature = "server")]
+pub mod protocol;
+
+#[cfg(feature = "server")]
 pub mod cli;

@@ -1,0 +1,3 @@
+//! The protocols of the client port.
+
+pub mod etcd;
