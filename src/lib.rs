@@ -13,3 +13,6 @@ pub mod protocol;
 
 #[cfg(feature = "server")]
 pub mod cli;
+
+#[cfg(feature = "engine")]
+pub mod auth;

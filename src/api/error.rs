@@ -62,6 +62,7 @@ errors! {
     WatchRangeEmpty = 15, InvalidArgument, "mvcc: watcher range is empty";
     DuplicateWatchId = 16, InvalidArgument, "mvcc: duplicate watch ID provided on the WatchStream";
     Malformed = 17, InvalidArgument, "flotilla: malformed request";
+    AuthLimit = 19, InvalidArgument, "flotilla: past a limit on the size or number of users, roles or permissions";
     LeaseNotFound = 20, NotFound, "etcdserver: requested lease not found";
     MemberNotFound = 21, NotFound, "etcdserver: member not found";
     PermissionDenied = 25, PermissionDenied, "etcdserver: permission denied";
