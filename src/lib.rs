@@ -17,3 +17,6 @@ pub mod cli;
 
 #[cfg(feature = "engine")]
 pub mod auth;
+
+#[cfg(feature = "engine")]
+pub mod raft;
