@@ -9,6 +9,9 @@ pub mod native;
 #[cfg(feature = "engine")]
 pub mod types;
 
+#[cfg(feature = "engine")]
+pub mod mvcc;
+
 #[cfg(feature = "server")]
 pub mod protocol;
 

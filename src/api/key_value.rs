@@ -85,6 +85,12 @@ impl KeyValue {
     pub fn is_deletion(&self) -> bool {
         self.version() == 0
     }
+
+    /// The memory that the version takes, rounded up to the allocator's size classes: four to each doubling.
+    pub fn size_bytes(&self) -> u64 {
+        let exact = (2 * size_of::<usize>() + size_of::<Head>() + self.0.slice.len()) as u64;
+        exact.next_multiple_of((exact.next_power_of_two() / 8).clamp(16, 64 << 10))
+    }
 }
 
 impl PartialEq for KeyValue {
@@ -100,6 +106,9 @@ impl fmt::Debug for KeyValue {
         write!(formatter, "{}={} {:?}", self.key().escape_ascii(), self.value().escape_ascii(), self.stamp())
     }
 }
+
+#[cfg(feature = "engine")]
+pub use archive::ArchivedKeyValue;
 
 #[cfg(feature = "engine")]
 mod archive {

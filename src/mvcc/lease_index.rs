@@ -1,0 +1,58 @@
+//! The lease index: the newest version of every leased key, by lease and then by key.
+
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+
+use crate::api::{KeyValue, LeaseId};
+
+/// An entry, and its share of a two-thirds full B-tree node.
+const BYTES_PER_ENTRY: u64 = 32;
+
+/// With no version, it is the bound below all of the lease's keys.
+struct Entry(LeaseId, Option<KeyValue>);
+
+impl Ord for Entry {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let key = KeyValue::key;
+        self.0.cmp(&other.0).then_with(|| self.1.as_ref().map(key).cmp(&other.1.as_ref().map(key)))
+    }
+}
+
+impl PartialOrd for Entry {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Entry {}
+
+#[derive(Default)]
+pub struct LeaseIndex(BTreeSet<Entry>);
+
+impl LeaseIndex {
+    pub fn size_bytes(&self) -> u64 {
+        self.0.len() as u64 * BYTES_PER_ENTRY
+    }
+
+    /// Notes that a key's newest version is now `new`, where it was `old`.
+    pub fn replace(&mut self, old: Option<&KeyValue>, new: Option<&KeyValue>) {
+        let leased = |kv: &&KeyValue| kv.lease() != LeaseId::NONE;
+        if let Some(old) = old.filter(leased).filter(|old| new.is_none_or(|new| new.lease() != old.lease())) {
+            self.0.remove(&Entry(old.lease(), Some(old.clone())));
+        }
+        if let Some(new) = new.filter(leased) {
+            self.0.replace(Entry(new.lease(), Some(new.clone())));
+        }
+    }
+
+    /// The lease's keys, in order.
+    pub fn of(&self, lease: LeaseId) -> impl Iterator<Item = &KeyValue> {
+        self.0.range(Entry(lease, None)..).map_while(move |entry| entry.1.as_ref().filter(|_| entry.0 == lease))
+    }
+}

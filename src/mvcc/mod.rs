@@ -1,0 +1,47 @@
+//! The keys and their history: one [`Partition`] per shard, and etcd's operations over any number of them.
+//!
+//! A partition has three indexes, which share each version's one allocation: the key index holds every key's newest
+//! version, the history holds the changes in revision order, and the lease index holds the keys of each lease.
+
+mod dump;
+mod evaluate;
+mod hash;
+mod history;
+mod key_index;
+mod lease_index;
+mod lent;
+mod partition;
+mod range;
+mod rehearse;
+mod reshard;
+mod sorted;
+mod validate;
+
+pub use dump::{Dump, Loader};
+pub use evaluate::{Context, evaluate};
+pub use hash::Hasher;
+pub use lent::{Lent, shards_of};
+pub use partition::{ArchivedEffect, Changed, Effect, Partition};
+pub use range::{READ_RESULT_BYTES_MAX, Scan};
+pub use rehearse::{WRITE_RESULT_BYTES_MAX, read};
+pub use reshard::reshard;
+pub use validate::validate;
+
+use crate::api::Revision;
+use crate::types::ShardId;
+
+/// Reads at this revision see a partition's newest state.
+const NEWEST: Revision = Revision(i64::MAX);
+
+/// A node's copy of the store, as watches and backups read it.
+pub trait Replica {
+    fn shard_count(&self) -> usize;
+
+    /// The revision that may be shown to clients. `None` while the node serves nothing.
+    fn present(&self) -> Option<Revision>;
+
+    fn compacted(&self) -> Revision;
+
+    /// A snapshot may replace a partition between two calls, so `visit` must check [`Partition::discarded`].
+    fn inspect(&self, shard: ShardId, visit: &mut dyn FnMut(&Partition));
+}

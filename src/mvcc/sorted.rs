@@ -1,0 +1,117 @@
+//! The inside of one tree node: a short sorted list that is searched without following its items' pointers.
+
+use smallvec::SmallVec;
+
+/// A list's memory grows and shrinks by this many items, so that a half-full node wastes little.
+const CAPACITY_STEP: usize = 8;
+
+pub trait Keyed {
+    fn key(&self) -> &[u8];
+}
+
+impl Keyed for Box<[u8]> {
+    fn key(&self) -> &[u8] {
+        self
+    }
+}
+
+/// Invariant: every item's key starts with `prefix`, and `heads[i]` is the next eight bytes of item `i`'s key, padded
+/// with zeros. Heads therefore order as keys do, and only equal heads need the keys themselves.
+pub struct Sorted<T> {
+    prefix: SmallVec<[u8; 40]>,
+    heads: Vec<u64>,
+    items: Vec<T>,
+}
+
+impl<T> Default for Sorted<T> {
+    fn default() -> Self {
+        Self { prefix: SmallVec::new(), heads: Vec::new(), items: Vec::new() }
+    }
+}
+
+fn head(suffix: &[u8]) -> u64 {
+    match suffix.first_chunk() {
+        Some(&bytes) => u64::from_be_bytes(bytes),
+        None => suffix.iter().enumerate().fold(0, |head, (at, &byte)| head | u64::from(byte) << (56 - 8 * at)),
+    }
+}
+
+pub fn shared_length(left: &[u8], right: &[u8]) -> usize {
+    left.iter().zip(right).take_while(|(left, right)| left == right).count()
+}
+
+impl<T: Keyed> Sorted<T> {
+    /// `items` must ascend by key.
+    pub fn new(mut items: Vec<T>) -> Self {
+        items.shrink_to_fit();
+        let [first, .., last] = items.as_slice() else {
+            let prefix = items.first().map_or_else(SmallVec::new, |only| only.key().into());
+            return Self { prefix, heads: vec![0; items.len()], items };
+        };
+        let prefix = &first.key()[..shared_length(first.key(), last.key())];
+        let heads = items.iter().map(|item| head(&item.key()[prefix.len()..])).collect();
+        Self { prefix: prefix.into(), heads, items }
+    }
+
+    pub fn items(&self) -> &[T] {
+        &self.items
+    }
+
+    /// The caller leaves each item's key as it is.
+    pub fn items_mut(&mut self) -> &mut [T] {
+        &mut self.items
+    }
+
+    pub fn take(&mut self) -> Vec<T> {
+        std::mem::take(self).items
+    }
+
+    /// As [`slice::binary_search`].
+    pub fn search(&self, key: &[u8]) -> Result<usize, usize> {
+        let Some(suffix) = key.strip_prefix(self.prefix.as_slice()) else {
+            return Err(if key < self.prefix.as_slice() { 0 } else { self.items.len() });
+        };
+        let sought = head(suffix);
+        // Two rounds of independent loads, where a binary search would wait for one cache miss after another.
+        let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
+        let low = group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count();
+        let ties = self.heads[low..].iter().take_while(|&&head| head == sought).count();
+        let found = self.items[low..low + ties].binary_search_by(|item| item.key()[self.prefix.len()..].cmp(suffix));
+        found.map(|at| low + at).map_err(|at| low + at)
+    }
+
+    /// How many items have a key below `key`.
+    pub fn count_below(&self, key: &[u8]) -> usize {
+        self.search(key).unwrap_or_else(|at| at)
+    }
+
+    /// How many items have a key at or below `key`.
+    pub fn count_through(&self, key: &[u8]) -> usize {
+        self.search(key).map_or_else(|at| at, |at| at + 1)
+    }
+
+    pub fn insert(&mut self, at: usize, item: T) {
+        let Some(suffix) = item.key().strip_prefix(self.prefix.as_slice()).filter(|_| !self.items.is_empty()) else {
+            self.items.insert(at, item);
+            *self = Self::new(self.take());
+            return;
+        };
+        if self.items.len() == self.items.capacity() {
+            let more = CAPACITY_STEP - self.items.len() % CAPACITY_STEP;
+            self.heads.reserve_exact(more);
+            self.items.reserve_exact(more);
+        }
+        self.heads.insert(at, head(suffix));
+        self.items.insert(at, item);
+    }
+
+    pub fn remove(&mut self, at: usize) -> T {
+        self.heads.remove(at);
+        let item = self.items.remove(at);
+        if self.items.capacity() > self.items.len() + 2 * CAPACITY_STEP {
+            self.heads.shrink_to_fit();
+            self.items.shrink_to_fit();
+        }
+        item
+    }
+}
