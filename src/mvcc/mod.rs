@@ -5,16 +5,21 @@
 
 mod dump;
 mod evaluate;
+#[cfg(test)]
+pub(crate) mod fixture;
 mod hash;
 mod history;
 mod key_index;
 mod lease_index;
 mod lent;
+pub mod model;
 mod partition;
 mod range;
 mod rehearse;
 mod reshard;
 mod sorted;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 pub use dump::{Dump, Loader};
