@@ -23,3 +23,9 @@ pub mod auth;
 
 #[cfg(feature = "engine")]
 pub mod raft;
+
+#[cfg(feature = "engine")]
+pub mod storage;
+
+#[cfg(feature = "engine")]
+pub mod sim;

@@ -1,0 +1,3 @@
+//! The engine under a seeded fake network, disk and clock.
+
+pub mod disk;

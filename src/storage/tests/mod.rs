@@ -1,0 +1,6 @@
+//! Storage against the fake disk.
+
+mod crashes;
+mod damage;
+mod harness;
+mod stories;
