@@ -4,6 +4,7 @@
 //! `server` the protocols, the runtime and the command line. Each module imports only from those listed before it.
 
 pub mod api;
+pub mod client;
 pub mod native;
 
 #[cfg(feature = "engine")]

@@ -17,6 +17,7 @@ mod ids;
 mod key_value;
 mod kv;
 mod lease;
+mod shorthand;
 mod span;
 mod watch;
 

@@ -1,7 +1,5 @@
 //! The preface, and the framing of all that follows it.
 
-use std::cell::RefCell;
-
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::api::Error;
@@ -17,8 +15,6 @@ pub const HEADER_BYTES: usize = 16;
 pub const REPLY_BYTES_MAX: usize = 256 << 20;
 /// The credit with which a stream opens.
 pub const STREAM_CREDIT_BYTES: u32 = 256 << 10;
-/// The most that one read takes from a socket.
-const READ_BYTES_MAX: usize = 128 << 10;
 
 pub fn put_preface(out: &mut Vec<u8>) {
     out.extend_from_slice(MAGIC);
@@ -173,10 +169,4 @@ impl Deframer {
         }
         Ok(())
     }
-}
-
-/// Lends this thread's buffer for reading from a socket, so that no connection needs one of its own.
-pub fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
-    thread_local!(static BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES_MAX].into()));
-    BUFFER.with_borrow_mut(|buffer| read(buffer))
 }

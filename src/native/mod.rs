@@ -10,6 +10,7 @@ mod call;
 mod codec;
 mod frame;
 mod kv;
+mod socket;
 mod watch;
 
 /// flatc's output. Its accessors are sound on verified buffers, and [`Frame::decode`] verifies every one.
@@ -22,4 +23,5 @@ pub mod schema {
 pub use call::{Info, Invocation, put_error, put_request, reply_bytes_bound};
 pub use codec::{Decode, Encode, put_message};
 pub use frame::*;
+pub use socket::{Outbox, poll_read_with};
 pub use watch::{encode_event, put_watch_response};

@@ -1,0 +1,348 @@
+//! Which server to use. Normally there is one connection. While it is unfit, others are opened and asked what they
+//! know, and the best takes over; the old one stays until its last answer, unless it is silent or has no primary.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::job::Job;
+use super::{Core, backoff, sooner};
+use crate::api::{ClusterId, Term};
+use crate::client::{Cause, Endpoint};
+use crate::native::{self, Deframer, Info, Kind, Outbox, REPLY_BYTES_MAX};
+
+/// How often connections are looked at while calls wait, and how long one may be quiet before it is pinged.
+const CALL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// The same while only watches wait.
+const WATCH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// A ping unanswered for this long starts a search. The server is left only for one that knows better.
+const SILENCE: Duration = Duration::from_millis(100);
+/// A ping unanswered for this long closes the connection.
+const SILENCE_MAX: Duration = Duration::from_secs(2);
+/// For the name lookup, TCP, TLS and the handshake together.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// How many of the primary's advertised URLs are tried.
+const ADVERTISED_MAX: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::client) struct ConnectionId(u32);
+
+pub(super) struct Connection {
+    pub id: ConnectionId,
+    endpoint: Endpoint,
+    is_dialled: bool,
+    pub unwritten: Vec<u8>,
+    pub deframer: Deframer,
+    pub has_preface: bool,
+    /// Set once the handshake is over.
+    pub info: Option<Info>,
+    pub login_number: u32,
+    heard: Instant,
+    /// Since when an answer has been due with not a byte heard.
+    asked: Option<Instant>,
+    awaits_info: bool,
+    calls: usize,
+    watches: usize,
+}
+
+impl Connection {
+    pub fn request_bytes_max(&self) -> usize {
+        self.info.as_ref().map_or(0, |info| info.request_bytes_max as usize)
+    }
+
+    #[inline]
+    pub fn count_of(&mut self, job: &Job) -> &mut usize {
+        if job.is_watch() { &mut self.watches } else { &mut self.calls }
+    }
+
+    pub fn hear(&mut self, now: Instant) {
+        self.heard = now;
+        self.asked = self.asked.filter(|_| self.info.is_none());
+    }
+
+    pub fn ping(&mut self, now: Instant) {
+        self.asked.get_or_insert(now);
+        if !std::mem::replace(&mut self.awaits_info, true) {
+            native::put_frame(&mut self.unwritten, Kind::PING, 0, &[]);
+        }
+    }
+
+    fn is_silent_for(&self, duration: Duration, now: Instant) -> bool {
+        self.asked.is_some_and(|asked| asked + duration <= now)
+    }
+
+    fn has_primary(&self) -> bool {
+        self.info.as_ref().is_some_and(|info| info.primary.is_some())
+    }
+
+    fn is_primary(&self) -> bool {
+        self.info.as_ref().is_some_and(|info| info.primary == Some(info.header.member))
+    }
+
+    fn is_working(&self, now: Instant) -> bool {
+        self.has_primary() && !self.is_silent_for(SILENCE, now)
+    }
+
+    /// Higher is better. A silent primary keeps its rank, since the others could only forward to it.
+    fn rank(&self, now: Instant) -> Option<(bool, Term, bool)> {
+        let term = self.info.as_ref()?.header.term;
+        let is_trusted = self.is_working(now) || self.is_primary();
+        Some(if is_trusted { (true, term, self.is_primary()) } else { (false, Term(0), false) })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Router {
+    connections: Vec<Connection>,
+    /// Takes new jobs. It is past its handshake.
+    current: Option<ConnectionId>,
+    opened: u32,
+    /// The first cluster that was reached. No other is ever used.
+    cluster: Option<ClusterId>,
+    advertised: Vec<Endpoint>,
+    /// The last failure of each configured endpoint that has not worked since.
+    failures: Vec<(Endpoint, String)>,
+    /// The endpoint to try next, when they are tried one at a time.
+    turn: usize,
+    search: Option<Search>,
+    check_at: Option<Instant>,
+}
+
+struct Search {
+    since: Instant,
+    next_round: Instant,
+}
+
+impl Router {
+    #[inline]
+    pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.connections.iter_mut().find(|connection| connection.id == id)
+    }
+
+    #[inline]
+    pub fn current(&self) -> Option<&Connection> {
+        self.connections.iter().find(|connection| Some(connection.id) == self.current)
+    }
+
+    #[inline]
+    pub fn current_mut(&mut self) -> Option<&mut Connection> {
+        self.get_mut(self.current?)
+    }
+
+    #[inline]
+    pub fn expect_answer(&mut self, now: Instant) {
+        self.check_at = sooner(self.check_at, now + CALL_CHECK_INTERVAL);
+    }
+
+    pub fn next_tick(&self) -> Option<Instant> {
+        self.search.as_ref().map_or(self.check_at, |search| sooner(self.check_at, search.next_round))
+    }
+
+    pub fn failures(&self) -> Option<Arc<str>> {
+        let failures: Vec<_> = self.failures.iter().map(|(endpoint, reason)| format!("{endpoint}: {reason}")).collect();
+        (!failures.is_empty()).then(|| format!("cannot reach {}", failures.join("; ")).into())
+    }
+
+    /// False if the endpoint has a connection already.
+    fn open(&mut self, endpoint: &Endpoint, now: Instant) -> bool {
+        let is_same = |other: &Endpoint| (&other.host, other.port) == (&endpoint.host, endpoint.port);
+        if self.connections.iter().any(|connection| is_same(&connection.endpoint)) {
+            return false;
+        }
+        let mut unwritten = Vec::new();
+        native::put_preface(&mut unwritten);
+        self.opened = self.opened.wrapping_add(1);
+        self.connections.push(Connection {
+            id: ConnectionId(self.opened),
+            endpoint: endpoint.clone(),
+            is_dialled: false,
+            unwritten,
+            deframer: Deframer::new(REPLY_BYTES_MAX),
+            has_preface: false,
+            info: None,
+            login_number: 0,
+            heard: now,
+            asked: Some(now),
+            awaits_info: true,
+            calls: 0,
+            watches: 0,
+        });
+        true
+    }
+}
+
+impl Core {
+    /// A connection for the driver to make. Its bytes may be taken before it is made.
+    pub fn poll_dial(&mut self) -> Option<(ConnectionId, Endpoint)> {
+        let connection = self.router.connections.iter_mut().find(|connection| !connection.is_dialled)?;
+        connection.is_dialled = true;
+        Some((connection.id, connection.endpoint.clone()))
+    }
+
+    /// If this is false, the driver drops the connection.
+    pub fn is_open(&self, id: ConnectionId) -> bool {
+        self.router.connections.iter().any(|connection| connection.id == id)
+    }
+
+    pub fn unwritten_bytes(&self) -> usize {
+        self.router.connections.iter().map(|connection| connection.unwritten.len()).sum()
+    }
+
+    /// Moves the bytes to be written into the `empty` outbox. False if there are none.
+    pub fn take_output(&mut self, id: ConnectionId, empty: &mut Outbox) -> bool {
+        let Some(connection) = self.router.get_mut(id).filter(|connection| !connection.unwritten.is_empty()) else {
+            return false;
+        };
+        std::mem::swap(&mut connection.unwritten, empty.buffer());
+        self.dispatch();
+        true
+    }
+
+    pub fn handle_closed(&mut self, now: Instant, id: ConnectionId, reason: &str) {
+        self.now = now;
+        let Some(position) = self.router.connections.iter().position(|connection| connection.id == id) else { return };
+        let Connection { endpoint, calls, watches, .. } = self.router.connections.remove(position);
+        if self.router.current.take_if(|current| *current == id).is_some() {
+            self.router.search = None;
+        }
+        if calls + watches > 0 {
+            let cause = Cause::Connection(format!("lost the connection to {endpoint}: {reason}").into());
+            self.move_jobs(id, Job::is_repeatable);
+            for key in self.keys_where(|job| job.connection == Some(id)) {
+                self.give_up(key, cause.clone());
+            }
+        }
+        if self.config.endpoints.contains(&endpoint) {
+            self.router.failures.retain(|(failed, _)| *failed != endpoint);
+            self.router.failures.push((endpoint, reason.into()));
+        }
+        self.choose();
+        self.dispatch();
+    }
+
+    pub(super) fn handle_info(&mut self, id: ConnectionId, info: Info) -> Result<(), String> {
+        let router = &mut self.router;
+        let cluster = *router.cluster.get_or_insert(info.header.cluster);
+        if cluster != info.header.cluster {
+            return Err(format!("it is in cluster {}, not {cluster}", info.header.cluster));
+        }
+        if self.config.follow_primary && !info.primary_urls.is_empty() {
+            router.advertised =
+                info.primary_urls.iter().filter_map(|url| url.parse().ok()).take(ADVERTISED_MAX).collect();
+        }
+        let Some(connection) = router.connections.iter_mut().find(|connection| connection.id == id) else {
+            return Ok(());
+        };
+        router.failures.retain(|(failed, _)| *failed != connection.endpoint);
+        let has_new_primary =
+            info.primary.is_some() && connection.info.as_ref().is_some_and(|old| old.primary != info.primary);
+        (connection.info, connection.asked, connection.awaits_info) = (Some(info), None, false);
+        if has_new_primary {
+            router.search = None;
+            self.retry_at = self.retry_at.map(|_| self.now);
+        }
+        self.choose();
+        Ok(())
+    }
+
+    fn move_jobs(&mut self, from: ConnectionId, chosen: impl Fn(&Job) -> bool) {
+        let mut keys = self.keys_where(|job| job.connection == Some(from) && chosen(job));
+        keys.sort_unstable_by_key(|key| self.jobs[key.0].attempt);
+        for key in keys {
+            self.abandon_attempt(key);
+            self.retry(key, false);
+        }
+    }
+
+    fn is_current_fit(&self) -> bool {
+        self.router.current().is_some_and(|current| {
+            current.is_working(self.now) && (current.is_primary() || !self.config.follow_primary)
+        })
+    }
+
+    /// Makes the best connection current, takes jobs off those that are left, and starts or ends the search.
+    fn choose(&mut self) {
+        let now = self.now;
+        if !self.is_current_fit() {
+            let answering = self.router.connections.iter().filter(|connection| !connection.is_silent_for(SILENCE, now));
+            let best = answering.max_by_key(|connection| connection.rank(now));
+            let to_beat = self.router.current().and_then(|current| current.rank(now));
+            if let Some(best) = best.filter(|best| best.rank(now) > to_beat) {
+                self.router.current = Some(best.id);
+                self.retry_at = self.retry_at.map(|_| now);
+            }
+        }
+        let current = self.router.current;
+        if self.router.current().is_some_and(|current| current.is_working(now)) {
+            let left = self.router.connections.iter().filter(|connection| Some(connection.id) != current);
+            let stranded: Vec<_> = left
+                .map(|connection| {
+                    (connection.id, connection.watches > 0, connection.calls > 0 && !connection.is_working(now))
+                })
+                .filter(|&(_, has_watches, has_stuck_calls)| has_watches || has_stuck_calls)
+                .collect();
+            for (id, _, has_stuck_calls) in stranded {
+                self.move_jobs(id, |job| job.is_watch() || has_stuck_calls && job.is_repeatable());
+            }
+        }
+        if self.is_current_fit() {
+            self.router.search = None;
+            self.router.connections.retain(|connection| Some(connection.id) == current || connection.calls > 0);
+        } else {
+            self.router.search.get_or_insert(Search { since: now, next_round: now });
+        }
+    }
+
+    pub(super) fn check_connections(&mut self) {
+        let now = self.now;
+        if self.jobs.is_empty() {
+            if self.router.current.is_none() {
+                // The next job starts a search of its own, at full pace.
+                (self.router.search, self.router.check_at) = (None, None);
+            }
+            return;
+        }
+        if self.router.check_at.is_none_or(|at| at <= now) {
+            self.check_silence();
+            self.choose();
+        }
+        let Some(search) = self.router.search.as_mut().filter(|search| search.next_round <= now) else { return };
+        search.next_round = now + backoff(now - search.since);
+        let router = &mut self.router;
+        router.expect_answer(now);
+        let is_greeting =
+            |connection: &Connection| connection.info.is_none() && !connection.is_silent_for(SILENCE, now);
+        router.connections.iter_mut().for_each(|connection| connection.ping(now));
+        if self.config.follow_primary {
+            for endpoint in self.config.endpoints.iter().chain(&router.advertised.clone()) {
+                router.open(endpoint, now);
+            }
+        } else if !router.connections.iter().any(is_greeting) {
+            let endpoints = &self.config.endpoints;
+            for endpoint in endpoints.iter().cycle().skip(router.turn).take(endpoints.len()) {
+                router.turn = (router.turn + 1) % endpoints.len();
+                if router.open(endpoint, now) {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn check_silence(&mut self) {
+        let now = self.now;
+        let has_calls =
+            !self.queued.is_empty() || self.router.connections.iter().any(|connection| connection.calls > 0);
+        let interval = if has_calls { CALL_CHECK_INTERVAL } else { WATCH_CHECK_INTERVAL };
+        self.router.check_at = Some(now + interval);
+        let mut dead = Vec::new();
+        for connection in &mut self.router.connections {
+            if connection.is_silent_for(if connection.info.is_some() { SILENCE_MAX } else { CONNECT_TIMEOUT }, now) {
+                dead.push(connection.id);
+            } else if connection.heard + interval <= now {
+                connection.ping(now);
+            }
+        }
+        for id in dead {
+            self.handle_closed(now, id, "it does not answer");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Putting jobs on the current connection, taking them off again, and the login that must go first.
+
+use super::job::{Work, owner_of};
+use super::{Core, JobKey, backoff, sooner};
+use crate::api::{self, AuthRequest, AuthResponse, Password, Reply, Request, Response, Secret};
+use crate::client::{Cause, Error, Result};
+use crate::native::{self, HEADER_BYTES, Kind};
+
+/// Past this many unwritten bytes, jobs stay queued, where a deadline still means "not applied".
+const UNWRITTEN_BYTES_MAX: usize = 256 << 10;
+
+pub(super) struct Login {
+    /// While this is set, nothing but the login itself is sent.
+    pub wanted: bool,
+    pub job: Option<JobKey>,
+    /// The login's attempt, if it is ready to be sent.
+    ready: Option<u64>,
+    token: Secret,
+    /// Grows whenever `token` changes.
+    pub number: u32,
+}
+
+impl Login {
+    pub fn new(wanted: bool) -> Self {
+        Self { wanted, job: None, ready: None, token: Secret::default(), number: 0 }
+    }
+
+    fn set_token(&mut self, token: Secret) {
+        self.token = token;
+        self.number = self.number.wrapping_add(1);
+    }
+
+    /// A server turned down the token numbered `number`.
+    pub fn reject(&mut self, number: u32) {
+        if number == self.number {
+            self.wanted = true;
+            self.set_token(Secret::default());
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn next_attempt(&mut self, key: JobKey) -> u64 {
+        self.attempts = self.attempts.wrapping_add(1).max(1);
+        let id = u64::from(self.attempts) << 32 | key.0 as u64;
+        self.jobs[key.0].attempt = id;
+        id
+    }
+
+    /// Sends what is queued, as far as the current connection has room.
+    #[inline]
+    pub(super) fn dispatch(&mut self) {
+        if self.login.wanted {
+            return self.dispatch_login();
+        }
+        while self.router.current().is_some_and(|connection| connection.unwritten.len() < UNWRITTEN_BYTES_MAX)
+            && let Some(id) = self.queued.pop_front()
+        {
+            self.send(id);
+        }
+    }
+
+    fn dispatch_login(&mut self) {
+        if self.login.job.is_none() && !self.queued.is_empty() {
+            let credentials = self.config.credentials.clone().expect("only a client with credentials logs in");
+            let login =
+                AuthRequest::Authenticate { user: credentials.user, password: Password::Plain(credentials.password) };
+            // It serves every job, so it must outlast the most patient.
+            let timeout = self.jobs.iter().map(|(_, job)| job.timeout).fold(self.config.timeout, Ord::max);
+            let key = self.insert(Work::Call { request: Request::Auth(login), numbered: None }, timeout);
+            self.login.job = Some(key);
+            self.login.ready = Some(self.next_attempt(key));
+        }
+        // A retry of the login comes back through the queue, like any other.
+        if let Some(id) = self.login.job.map(|key| self.jobs[key.0].attempt)
+            && let Some(position) = self.queued.iter().rposition(|&queued| queued == id)
+        {
+            self.login.ready = self.queued.remove(position);
+        }
+        if self.router.current().is_some()
+            && let Some(id) = self.login.ready.take()
+        {
+            self.send(id);
+        }
+    }
+
+    pub(super) fn finish_login(&mut self, outcome: Result<Reply>) {
+        self.login.job = None;
+        let error = match outcome.map(|reply| reply.response) {
+            Ok(Response::Auth(AuthResponse::Token(token))) => {
+                self.login.wanted = false;
+                return self.login.set_token(token);
+            }
+            Err(Error::Refused(api::Error::AuthNotEnabled)) => return self.login.wanted = false,
+            Err(Error::Refused(error)) => error,
+            Ok(_) => api::Error::AuthFailed,
+            // The jobs that wait have deadlines of their own, and start another login.
+            Err(_) => return,
+        };
+        while let Some(id) = self.queued.pop_front() {
+            if let Some(key) = owner_of(&self.jobs, id) {
+                self.refuse(key, error);
+            }
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, id: u64) {
+        let Some(key) = owner_of(&self.jobs, id) else { return };
+        let job = &mut self.jobs[key.0];
+        let connection = self.router.current_mut().expect("jobs are sent only on a connection");
+        if connection.login_number != self.login.number {
+            connection.login_number = self.login.number;
+            native::put_frame(&mut connection.unwritten, Kind::TOKEN, 0, self.login.token.0.as_bytes());
+        }
+        match &job.work {
+            Work::Call { request, numbered } => {
+                let start = connection.unwritten.len();
+                let once = numbered.map(|numbered| self.session.once(numbered, job.in_doubt));
+                native::put_request(&mut connection.unwritten, id, request, once);
+                if connection.unwritten.len() - start - HEADER_BYTES > connection.request_bytes_max() {
+                    connection.unwritten.truncate(start);
+                    return self.refuse(key, api::Error::RequestTooLarge);
+                }
+            }
+            Work::Stream(stream) => stream.put_opening(&mut connection.unwritten, id),
+            Work::Timer | Work::Done(_) => unreachable!("neither has an attempt"),
+        }
+        (job.connection, job.login_number) = (Some(connection.id), self.login.number);
+        *connection.count_of(job) += 1;
+        self.router.expect_answer(self.now);
+    }
+
+    /// Takes a job off its connection, which has said all it will about the attempt.
+    #[inline]
+    pub(super) fn detach(&mut self, key: JobKey) {
+        let job = &mut self.jobs[key.0];
+        if let Some(connection) = job.connection.take().and_then(|id| self.router.get_mut(id)) {
+            *connection.count_of(job) -= 1;
+        }
+    }
+
+    /// Stops waiting for the attempt that is under way, if one is.
+    pub(super) fn abandon_attempt(&mut self, key: JobKey) {
+        let job = &mut self.jobs[key.0];
+        let Some(id) = job.connection else { return };
+        job.in_doubt |= job.is_write();
+        if let (Work::Stream(_), Some(connection)) = (&job.work, self.router.get_mut(id)) {
+            native::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
+        }
+        self.detach(key);
+    }
+
+    /// Ends a job with a server's error. That settles a write only if no earlier attempt is in doubt.
+    pub(super) fn refuse(&mut self, key: JobKey, error: api::Error) {
+        if self.jobs[key.0].in_doubt || error.is_outcome_unknown() {
+            self.give_up(key, Cause::Server(error));
+        } else {
+            self.finish(key, Err(Error::Refused(error)));
+        }
+    }
+
+    /// Queues a new attempt of a job that is on no connection.
+    pub(super) fn retry(&mut self, key: JobKey, after_a_wait: bool) {
+        let job = &mut self.jobs[key.0];
+        if let Work::Stream(stream) = &mut job.work {
+            stream.rewind();
+            if job.deadline.is_none() && !stream.is_watch() {
+                job.deadline = Some(self.now + job.timeout);
+                self.deadline_at = sooner(self.deadline_at, self.now + job.timeout);
+            }
+        }
+        let spent = self.now.saturating_duration_since(job.started);
+        let id = self.next_attempt(key);
+        if after_a_wait {
+            self.delayed.push(id);
+            self.retry_at = sooner(self.retry_at, self.now + backoff(spent));
+        } else {
+            self.queued.push_back(id);
+        }
+    }
+}

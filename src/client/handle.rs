@@ -1,0 +1,139 @@
+//! The handle that callers hold, and the futures and streams that wait on the core.
+
+use std::hash::{BuildHasher, RandomState};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::FutureExt;
+
+use super::core::{Core, Item, JobKey, Source};
+use super::driver::Shared;
+use super::{Config, Result};
+use crate::api::{Reply, Request, Revision};
+
+/// A connection to a cluster, made when it is first needed and made again whenever it must be.
+///
+/// Clones share the connection, on which all their calls are pipelined. It closes when the last clone, and all that
+/// came from them, are dropped.
+#[derive(Clone)]
+pub struct Client {
+    owner: Arc<Owner>,
+    timeout: Duration,
+}
+
+/// Stops the driver when the last user is gone.
+struct Owner(Arc<Shared>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.change(|state| state.core.stop(), |_| true);
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Client").field("timeout", &self.timeout).finish_non_exhaustive()
+    }
+}
+
+impl Client {
+    pub(super) fn undriven(config: Config) -> (Self, Arc<Shared>) {
+        // The hasher's keys come from the operating system.
+        let session = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+        let timeout = config.timeout;
+        let shared = Shared::new(Core::new(config, session, Instant::now()));
+        (Self { owner: Arc::new(Owner(shared.clone())), timeout }, shared)
+    }
+
+    /// The same connection, with another limit on how long each call may take.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { owner: self.owner.clone(), timeout }
+    }
+
+    /// The highest revision that this client has seen, which covers every write that it has had answered.
+    pub fn revision(&self) -> Revision {
+        self.owner.0.lock().core.revision()
+    }
+
+    /// Starts any request at once, before the future is polled. Calls that overlap may apply in any order.
+    #[inline]
+    pub fn call(&self, request: Request) -> Pending {
+        self.start(|core, now| core.call(now, request, self.timeout))
+    }
+
+    #[inline]
+    fn start(&self, start: impl FnOnce(&mut Core, Instant) -> JobKey) -> Pending {
+        let now = Instant::now();
+        let key = self.owner.0.change(|state| start(&mut state.core, now), |_| true);
+        Pending { owner: self.owner.clone(), key: Some(key) }
+    }
+
+    pub(super) fn open(&self, source: Source) -> Items {
+        Items(self.start(|core, now| core.open(now, source, self.timeout)))
+    }
+
+    /// Ends early if the client stops.
+    pub(crate) fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + Unpin + use<> {
+        self.start(|core, now| core.sleep(now, duration)).map(drop)
+    }
+
+    /// Runs `task` beside the driver, unless that has stopped.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        // The task is dropped outside the lock, which its own handles take.
+        let mut task = Some(task.boxed());
+        self.owner.0.change(|state| state.spawned.extend(task.take_if(|_| !state.core.is_stopped())), |_| true);
+    }
+}
+
+/// A call that is under way. Dropping it stops the retries, but a write that has been sent may still be applied.
+#[must_use = "dropping a call abandons it"]
+pub struct Pending {
+    owner: Arc<Owner>,
+    key: Option<JobKey>,
+}
+
+impl Future for Pending {
+    type Output = Result<Reply>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let key = self.key.expect("a finished call is not polled");
+        let outcome = ready!(self.owner.0.lock().core.poll_call(key, context));
+        self.key = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl Drop for Pending {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            self.owner.0.change(|state| state.core.release(key), has_output);
+        }
+    }
+}
+
+fn has_output(core: &Core) -> bool {
+    core.unwritten_bytes() > 0
+}
+
+/// An open stream.
+pub(super) struct Items(Pending);
+
+impl Items {
+    fn with_core<T>(&self, act: impl FnOnce(&mut Core, JobKey) -> T) -> T {
+        let key = self.0.key.expect("a stream keeps its job until it is dropped");
+        self.0.owner.0.change(|state| act(&mut state.core, key), has_output)
+    }
+
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Item>>> {
+        self.with_core(|core, key| core.poll_item(key, context))
+    }
+
+    pub fn request_progress(&self) {
+        self.with_core(Core::request_progress);
+    }
+}
