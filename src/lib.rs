@@ -30,3 +30,6 @@ pub mod storage;
 
 #[cfg(feature = "engine")]
 pub mod sim;
+
+#[cfg(feature = "server")]
+pub mod runtime;

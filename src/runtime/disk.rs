@@ -1,0 +1,132 @@
+//! Carries out one executor's [`DiskRequest`]s.
+//!
+//! Writes go through the executor's ring to a file opened with O_DIRECT and O_DSYNC, so one completion means durable.
+//! They run inside the task that polls [`Disk`], with no task or thread between. Changes to a directory are rare and
+//! can block for long, so each gets a thread: removing a large checkpoint never delays the log's next segment.
+
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::channel::oneshot;
+use futures::future::LocalBoxFuture;
+use futures::stream::{FuturesUnordered, StreamExt};
+use glommio::io::{DmaFile, OpenOptions};
+
+use super::files::RealFiles;
+use crate::storage::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest, FileName};
+use crate::types::{SHARDS_MAX, ShardId};
+
+pub struct Finished {
+    pub shard: ShardId,
+    /// Its `queue` is [`DiskQueue::Log`] for a write that clients wait for.
+    pub completion: DiskCompletion,
+    pub latency: Duration,
+}
+
+/// The file that a queue wrote last.
+type OpenFile = Option<(FileName, DmaFile)>;
+
+#[derive(Default)]
+struct Queue {
+    /// The request in flight has it meanwhile.
+    open: OpenFile,
+    submitted: Option<Instant>,
+}
+
+pub struct Disk {
+    root: Rc<Path>,
+    queues: Vec<[Queue; DiskQueue::ALL.len()]>,
+    in_flight: FuturesUnordered<LocalBoxFuture<'static, (ShardId, DiskCompletion, OpenFile)>>,
+}
+
+impl Disk {
+    pub fn new(root: &Path) -> Self {
+        let queues = std::iter::repeat_with(Default::default).take(SHARDS_MAX).collect();
+        Self { root: root.into(), queues, in_flight: FuturesUnordered::new() }
+    }
+
+    /// The request starts in the next [`Disk::poll_completions`], so call that before the task waits.
+    pub fn submit(&mut self, request: DiskRequest) {
+        let queue = &mut self.queues[request.shard.index()][request.queue as usize];
+        assert!(queue.submitted.replace(Instant::now()).is_none(), "a queue has one request in flight");
+        let (root, mut open) = (self.root.clone(), queue.open.take().filter(|(name, _)| *name == request.file));
+        self.in_flight.push(Box::pin(async move {
+            match request.operation {
+                DiskOperation::Write(_) | DiskOperation::Zero { .. } => {
+                    let written = write(&root, &request, &mut open).await;
+                    (request.shard, request.complete(written), open)
+                }
+                _ => (request.shard, change_directory(&root, request).await, None),
+            }
+        }));
+    }
+
+    /// Starts what was submitted and appends what has finished. The task is woken when more has.
+    pub fn poll_completions(&mut self, context: &mut Context<'_>, finished: &mut Vec<Finished>) {
+        while let Poll::Ready(Some((shard, completion, open))) = self.in_flight.poll_next_unpin(context) {
+            let queues = &mut self.queues[shard.index()];
+            if completion.queue == DiskQueue::Remove {
+                // An open file keeps its space, and an aborted checkpoint's is still open.
+                queues[DiskQueue::Checkpoint as usize].open = None;
+            }
+            let queue = &mut queues[completion.queue as usize];
+            queue.open = open;
+            let latency = queue.submitted.take().expect("the request was submitted").elapsed();
+            finished.push(Finished { shard, completion, latency });
+        }
+    }
+
+    /// The log write that has been in flight for longest, and since when: a stalled disk completes nothing to report.
+    pub fn oldest_log_write(&self) -> Option<(Instant, ShardId)> {
+        let shards = (0..).map(ShardId).zip(&self.queues);
+        shards.filter_map(|(shard, queues)| Some((queues[DiskQueue::Log as usize].submitted?, shard))).min()
+    }
+}
+
+async fn write(root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::Result<()> {
+    let (_, file) = match open {
+        Some(open) => open,
+        None => {
+            let mut options = OpenOptions::new();
+            // Not rustix's `OFlags::DSYNC`, which is O_SYNC and would commit the file's times with every write.
+            options.write(true).custom_flags(libc::O_DSYNC);
+            // Boxed, so that the future of every other write stays small.
+            let file = Box::pin(options.dma_open(root.join(request.file.path(request.shard)))).await?;
+            open.insert((request.file, file))
+        }
+    };
+    let (mut buffer, offset);
+    match &request.operation {
+        DiskOperation::Write(frame) => {
+            (buffer, offset) = (file.alloc_dma_buffer(frame.bytes()), frame.offset());
+            frame.fill(buffer.as_bytes_mut());
+        }
+        DiskOperation::Zero { offset: at, bytes } => {
+            (buffer, offset) = (file.alloc_dma_buffer(*bytes as usize), *at);
+            buffer.as_bytes_mut().fill(0);
+        }
+        other => unreachable!("{other:?} is not a write"),
+    }
+    let bytes = buffer.len();
+    match file.write_at(buffer, offset).await? {
+        written if written == bytes => Ok(()),
+        written => Err(io::Error::other(format!("only {written} of {bytes} bytes were written; is the disk full?"))),
+    }
+}
+
+async fn change_directory(root: &Path, request: DiskRequest) -> DiskCompletion {
+    let (sender, receiver) = oneshot::channel();
+    let (mut files, task) = (RealFiles::new(root), request.clone());
+    match std::thread::Builder::new().name("flotilla-files".into()).spawn(move || sender.send(task.perform(&mut files)))
+    {
+        Ok(_) => receiver.await.unwrap_or_else(|canceled| request.complete(Err(io::Error::other(canceled)))),
+        Err(error) => request.complete(Err(error)),
+    }
+}
+
+#[cfg(test)]
+#[path = "disk_tests.rs"]
+mod tests;

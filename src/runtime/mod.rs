@@ -1,0 +1,4 @@
+//! Drives the engine with glommio: executors, sockets and the disk.
+
+pub mod disk;
+pub mod files;
