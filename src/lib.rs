@@ -13,6 +13,9 @@ pub mod types;
 #[cfg(feature = "engine")]
 pub mod mvcc;
 
+#[cfg(feature = "engine")]
+pub mod watch;
+
 #[cfg(feature = "server")]
 pub mod protocol;
 

@@ -121,9 +121,14 @@ impl History {
         Some((self.start - 1, change))
     }
 
-    /// The place of the first change above `revision`. The search begins at the newest, where most readers are.
+    /// The place of the first change above `revision`.
     pub fn first_above(&self, revision: Revision) -> Place {
-        let is_above = |place| self.get(place).is_some_and(|change| change.kv.mod_revision() > revision);
+        self.first_where(|kv| kv.mod_revision() > revision)
+    }
+
+    /// The place from which on `is_late` holds. The search begins at the newest change, where most readers are.
+    pub fn first_where(&self, is_late: impl Fn(&KeyValue) -> bool) -> Place {
+        let is_above = |place| self.get(place).is_some_and(|change| is_late(&change.kv));
         let (mut high, mut stride) = (self.end, 1);
         while is_above(high.saturating_sub(stride)) {
             high -= stride;

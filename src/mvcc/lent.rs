@@ -31,7 +31,8 @@ pub fn shards_of(op: &Op, shard_count: usize) -> ShardSet {
     }
 }
 
-pub(super) fn shards_of_span(span: &Span, shard_count: usize) -> ShardSet {
+/// Every shard that may hold a key of the span.
+pub fn shards_of_span(span: &Span, shard_count: usize) -> ShardSet {
     if span.is_single_key() {
         ShardSet::only(ShardId::of_key(&span.key, shard_count))
     } else {

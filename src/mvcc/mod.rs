@@ -3,6 +3,7 @@
 //! A partition has three indexes, which share each version's one allocation: the key index holds every key's newest
 //! version, the history holds the changes in revision order, and the lease index holds the keys of each lease.
 
+mod changes;
 mod dump;
 mod evaluate;
 #[cfg(test)]
@@ -22,11 +23,12 @@ mod sorted;
 mod tests;
 mod validate;
 
+pub use changes::{Changed, Order};
 pub use dump::{Dump, Loader};
 pub use evaluate::{Context, evaluate};
 pub use hash::Hasher;
-pub use lent::{Lent, shards_of};
-pub use partition::{ArchivedEffect, Changed, Effect, Partition};
+pub use lent::{Lent, shards_of, shards_of_span};
+pub use partition::{ArchivedEffect, Effect, Partition};
 pub use range::{READ_RESULT_BYTES_MAX, Scan};
 pub use rehearse::{WRITE_RESULT_BYTES_MAX, read};
 pub use reshard::reshard;

@@ -4,10 +4,11 @@ use std::ops::Bound;
 
 use bytes::Bytes;
 
-use super::history::{Change, FORGOTTEN, History, Place};
+use super::changes::Order;
+use super::history::{FORGOTTEN, History, Place};
 use super::key_index::{Builder, Edit, Extent, KeyIndex, Slot, Tally};
 use super::lease_index::LeaseIndex;
-use crate::api::{Event, KeyValue, LeaseId, Revision, Span, Stamp};
+use crate::api::{KeyValue, LeaseId, Revision, Span, Stamp};
 use crate::types::owned;
 
 /// What a request did to one shard. Followers repeat it without evaluating the request.
@@ -37,6 +38,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     fn record(&mut self, kv: &KeyValue, replaced: Option<KeyValue>, earlier: Place) -> Place {
+        debug_assert!(self.history.last().is_none_or(|last| Order::of(&last.kv) < Order::of(kv)));
         self.version_bytes += kv.size_bytes();
         self.leases.replace(replaced.as_ref(), Some(kv));
         self.history.push(kv.clone(), replaced, earlier)
@@ -139,6 +141,7 @@ impl Partition {
         self.ledger.history.end() > end
     }
 
+    /// Deletes the lease's keys. Nothing else may change in the same revision.
     pub fn delete_leased(&mut self, revision: Revision, lease: LeaseId) {
         self.assert_in_order(revision);
         let leased: Vec<KeyValue> = self.ledger.leases.of(lease).cloned().collect();
@@ -232,47 +235,6 @@ impl Partition {
 
     pub(super) fn view(&self, revision: Revision) -> View<'_> {
         View { partition: self, cutoff: self.ledger.history.first_above(revision) }
-    }
-
-    /// The changes from `revision` on, in order, less the first `skipped`. Every replica lists the same ones, if
-    /// `revision` is at least [`Partition::discarded`].
-    pub fn changes(&self, revision: Revision, skipped: u64) -> impl Iterator<Item = Changed<'_>> {
-        let history = &self.ledger.history;
-        let first = history.first_above(revision.previous()) + skipped;
-        history.iter_from(first).map(|(place, change)| Changed { partition: self, place, change })
-    }
-}
-
-/// One change in a partition's history.
-#[derive(Clone, Copy)]
-pub struct Changed<'a> {
-    partition: &'a Partition,
-    place: Place,
-    change: &'a Change,
-}
-
-impl<'a> Changed<'a> {
-    pub fn kv(&self) -> &'a KeyValue {
-        &self.change.kv
-    }
-
-    /// Orders the changes of all shards as watchers see them.
-    pub fn order(&self) -> (Revision, u32, &'a [u8]) {
-        (self.kv().mod_revision(), self.kv().sub_revision(), self.kv().key())
-    }
-
-    /// The change as a watcher sees it: `prev_kv` is the key at the revision before, unless that is compacted.
-    pub fn to_event(&self, compacted: Revision) -> Event {
-        let revision = self.kv().mod_revision();
-        let prev_kv = match &self.change.replaced {
-            _ if revision <= compacted.max(self.partition.discarded) => None,
-            Some(replaced) if replaced.mod_revision() == revision => {
-                let history = &self.partition.ledger.history;
-                history.first_since(self.place, history.first_above(revision.previous())).1.replaced.clone()
-            }
-            replaced => replaced.clone(),
-        };
-        Event { kv: self.kv().clone(), prev_kv }
     }
 }
 
