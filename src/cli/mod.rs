@@ -1,8 +1,22 @@
 //! The command line. Each subcommand lives in a file of its own.
 
+pub mod connection;
+mod exit;
+pub mod output;
+mod store;
+
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::connection::ConnectionOptions;
+use self::output::{Format, Printer};
+
+/// The commands that connect to no cluster. `serve --cert FILE` must not look as if it had worked.
+const LOCAL_COMMANDS: [&str; 5] = ["serve", "dev", "doctor", "version", "completions"];
 
 /// A replicated, strictly serializable key-value store that speaks etcd's API and uses every core.
 #[derive(Parser)]
@@ -10,29 +24,75 @@ use clap::{CommandFactory, Parser, Subcommand};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// The format of the output
+    #[arg(short, long, global = true, env = "ETCDCTL_WRITE_OUT", default_value = "simple", value_name = "FORMAT")]
+    write_out: Format,
+    #[command(flatten)]
+    connection: ConnectionOptions,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Store(store::StoreCommand),
+    /// Prints this program's version
+    Version,
     /// Prints a completion script for a shell
+    #[command(alias = "completion")]
     Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
     fn run(self) -> anyhow::Result<ExitCode> {
+        let out = &mut Printer::new(self.write_out);
         match self.command {
+            Command::Store(command) => command.run(&self.connection, out),
+            Command::Version => {
+                let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::native::VERSION);
+                let text = format!("flotilla version: {version}\nnative protocol version: {protocol}");
+                out.show(|| serde_json::json!({ "version": version, "protocol": protocol }), |out| out.line(text))?;
+                Ok(ExitCode::SUCCESS)
+            }
             Command::Completions { shell } => {
-                clap_complete::generate(shell, &mut Cli::command(), "flotilla", &mut std::io::stdout());
+                // The generator panics if it can't write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "flotilla", &mut script);
+                std::io::stdout().write_all(&script)?;
                 Ok(ExitCode::SUCCESS)
             }
         }
+    }
+
+    /// Parses the arguments, or exits. The connection options are hidden from, and refused by, local commands.
+    fn from_arguments(arguments: impl IntoIterator<Item = std::ffi::OsString>) -> Self {
+        let is_local = |name: &str| LOCAL_COMMANDS.contains(&name);
+        let mut command = Self::command();
+        let connecting = command.get_arguments().filter(|option| option.get_help_heading().is_some());
+        let hidden: Vec<_> = connecting.map(|option| option.clone().hide(true)).collect();
+        command = command.mut_subcommands(|sub| if is_local(sub.get_name()) { sub.args(&hidden) } else { sub });
+        let matches = command.try_get_matches_from_mut(arguments).unwrap_or_else(|error| error.exit());
+        let is_given =
+            |option: &&clap::Arg| matches.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine);
+        if let Some(name) = matches.subcommand_name().filter(|name| is_local(name))
+            && let Some(option) = hidden.iter().find(is_given).and_then(clap::Arg::get_long)
+        {
+            command.error(ErrorKind::UnknownArgument, format!("'{name}' has no option '--{option}'")).exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    Cli::parse().run().unwrap_or_else(|error| {
-        eprintln!("Error: {error:#}");
-        ExitCode::FAILURE
-    })
+    Cli::from_arguments(std::env::args_os()).run().unwrap_or_else(|error| exit::report(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        Cli::command().debug_assert();
+    }
 }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
+use futures::channel::oneshot;
 
 use super::core::{Core, Item, JobKey, Source};
 use super::driver::Shared;
@@ -51,6 +52,17 @@ impl Client {
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { owner: self.owner.clone(), timeout }
+    }
+
+    /// Drops this handle, and resolves when the connection has closed: after the other clones are dropped, and the
+    /// leases and locks that were dropped have been given back. A program awaits it before it exits.
+    pub fn close(self) -> impl Future<Output = ()> + Send + use<> {
+        let (sender, closed) = oneshot::channel();
+        let mut state = self.owner.0.lock();
+        if !state.core.is_stopped() {
+            state.awaiting_close.push(sender);
+        }
+        closed.map(drop)
     }
 
     /// The highest revision that this client has seen, which covers every write that it has had answered.

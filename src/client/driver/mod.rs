@@ -46,13 +46,15 @@ pub(super) struct State {
     pub core: Core,
     /// The library's own background work, for the driver to take.
     pub spawned: Vec<BoxFuture<'static, ()>>,
+    /// Dropped when the driver ends.
+    pub awaiting_close: Vec<oneshot::Sender<()>>,
     /// Set while the driver has seen all that it must act on.
     driver: Option<Waker>,
 }
 
 impl Shared {
     pub fn new(core: Core) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { core, spawned: Vec::new(), driver: None })))
+        Arc::new(Self(Mutex::new(State { core, spawned: Vec::new(), awaiting_close: Vec::new(), driver: None })))
     }
 
     #[inline]
@@ -82,8 +84,9 @@ impl Drop for Driver {
         let mut state = self.0.lock();
         state.core.stop();
         let (woken, spawned) = (std::mem::take(&mut state.core.woken), std::mem::take(&mut state.spawned));
+        let awaiting_close = std::mem::take(&mut state.awaiting_close);
         drop(state);
-        drop(spawned);
+        drop((spawned, awaiting_close));
         woken.into_iter().for_each(Waker::wake);
     }
 }
