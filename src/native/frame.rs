@@ -77,6 +77,11 @@ impl Frame<'_> {
         self.backing.slice_ref(self.body)
     }
 
+    /// The memory that the frame, and anything decoded from it uncopied, keeps alive. Its neighbours share it.
+    pub fn backing_bytes(&self) -> usize {
+        self.backing.len()
+    }
+
     /// The body of a [`Kind::CREDIT`].
     pub fn credit(&self) -> Result<u32, Error> {
         self.body.try_into().map(u32::from_le_bytes).map_err(|_| Error::Malformed)
@@ -144,16 +149,28 @@ impl Deframer {
         Some(Ok(Frame { kind, id, body: &self.whole[start..self.cursor], backing: &self.whole }))
     }
 
+    /// Once [`Deframer::next_frame`] has no more: the length of the body that has begun to arrive.
+    pub fn arriving_bytes(&self) -> Option<usize> {
+        parse_header(&self.rest).map(|(length, ..)| length)
+    }
+
+    /// Throws away the frame that has begun to arrive, and gives its id.
+    pub fn skip_arriving(&mut self) -> u64 {
+        let (length, _, id) = parse_header(&self.rest).expect("a frame is arriving");
+        let arrived = length.min(self.rest.len() - HEADER_BYTES);
+        self.skip_bytes = length - arrived;
+        self.rest.advance(HEADER_BYTES + arrived);
+        id
+    }
+
     /// Moves every whole frame at the front of `rest` to `whole`.
     fn cut(&mut self) -> Result<(), Oversized> {
         (self.whole, self.cursor) = (Bytes::new(), 0);
         let mut end = 0;
-        while let Some((length, _, id)) = parse_header(&self.rest[end..]) {
+        while let Some((length, ..)) = parse_header(&self.rest[end..]) {
             let arrived = self.rest.len() - end - HEADER_BYTES;
             if length > self.body_bytes_max && end == 0 {
-                self.skip_bytes = length.saturating_sub(arrived);
-                self.rest.advance(HEADER_BYTES + length.min(arrived));
-                return Err(Oversized { id });
+                return Err(Oversized { id: self.skip_arriving() });
             }
             if length > self.body_bytes_max.min(arrived) {
                 break;

@@ -9,13 +9,13 @@ use futures::io::{AsyncRead, AsyncWrite};
 
 /// The most that one read takes from a socket.
 const READ_BYTES_MAX: usize = 128 << 10;
-/// An empty buffer stays with its connection up to this size, and with its thread up to the next.
-const KEPT_BYTES_MAX: usize = 1 << 10;
-const SPARE_BYTES_MAX: usize = 4 << 20;
+/// An empty buffer goes back to its thread, which keeps this many, of up to this size.
+const SPARES_MAX: usize = 16;
+const SPARE_BYTES_MAX: usize = 512 << 10;
 
 thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES_MAX].into());
-    static SPARE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Reads once into this thread's buffer, and lends what came to `take`: nothing, at the end of the stream.
@@ -48,7 +48,7 @@ impl Outbox {
     #[inline]
     pub fn buffer(&mut self) -> &mut Vec<u8> {
         if self.bytes.capacity() == 0 {
-            self.bytes = SPARE.take();
+            self.bytes = SPARES.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
         &mut self.bytes
     }
@@ -67,11 +67,10 @@ impl Outbox {
             }
         }
         self.written = 0;
-        self.bytes.clear();
-        if self.bytes.capacity() > SPARE_BYTES_MAX {
-            self.bytes = Vec::new();
-        } else if self.bytes.capacity() > KEPT_BYTES_MAX {
-            SPARE.set(std::mem::take(&mut self.bytes));
+        let mut spare = std::mem::take(&mut self.bytes);
+        if (1..=SPARE_BYTES_MAX).contains(&spare.capacity()) {
+            spare.clear();
+            SPARES.with_borrow_mut(|spares| spares.extend((spares.len() < SPARES_MAX).then_some(spare)));
         }
         if self.needs_flush {
             ready!(Pin::new(socket).poll_flush(context))?;
