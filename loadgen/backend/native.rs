@@ -1,0 +1,121 @@
+//! Flotilla's own protocol, through the client library that applications use.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flotilla::api::{
+    Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, OpResult, Put, Range, Request, Revision, Secret,
+    Span, Txn, WatchCreate,
+};
+use flotilla::client::{Client, Config, Credentials};
+
+use super::dial::DIAL_TIMEOUT;
+use super::{Change, Connection, Dialer, Observer, Page, PageRequest, Swap};
+
+/// Long, since the other protocols wait as long as it takes.
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Native(Client);
+
+fn put(key: Bytes, value: Bytes) -> Op {
+    Put::new(key, value).into()
+}
+
+impl Connection for Native {
+    const FINDS_PRIMARY: bool = true;
+
+    async fn open(dialer: &Dialer, number: usize) -> anyhow::Result<Self> {
+        let count = if dialer.target.stay { 1 } else { dialer.endpoints.len() };
+        let mut config = Config::new((number..number + count).map(|number| dialer.endpoint(number).to_string()))?;
+        config.timeout = CALL_TIMEOUT;
+        config.exactly_once = !dialer.target.no_exactly_once;
+        config.follow_primary = !dialer.target.stay;
+        config.credentials =
+            dialer.credentials().map(|(user, password)| Credentials { user, password: Secret(password) });
+        config.tls = dialer.tls.clone();
+        let connection = Self(Client::tokio(config));
+        // The client dials when it is first used.
+        Self(connection.0.with_timeout(DIAL_TIMEOUT)).is_primary().await?;
+        Ok(connection)
+    }
+
+    async fn is_primary(&self) -> anyhow::Result<bool> {
+        let status = self.0.status().await?;
+        Ok(status.primary == Some(status.header.member))
+    }
+
+    async fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> anyhow::Result<()> {
+        self.0.call(Request::Kv(Op::Put(Put { key, value, lease, ..Put::default() }))).await?;
+        Ok(())
+    }
+
+    async fn put_all(&self, keys: Vec<Bytes>, value: Bytes) -> anyhow::Result<Revision> {
+        let success = keys.into_iter().map(|key| put(key, value.clone())).collect();
+        Ok(self.0.execute(Txn { success, ..Txn::default() }).await?.header.revision)
+    }
+
+    async fn get(&self, key: Bytes, serializable: bool) -> anyhow::Result<bool> {
+        let answer = self.0.execute(Range { span: Span::key(key), serializable, ..Range::default() }).await?;
+        Ok(!answer.result.kvs.is_empty())
+    }
+
+    async fn swap(&self, key: Bytes, expected: Revision, value: Bytes) -> anyhow::Result<Swap> {
+        let span = Span::key(key.clone());
+        let (operator, target) = (CompareOperator::Equal, CompareTarget::Mod(expected));
+        let txn = Txn {
+            compare: vec![Compare { span: span.clone(), operator, target }],
+            success: vec![put(key, value)],
+            failure: vec![Op::Range(Range { span, ..Range::default() })],
+        };
+        let answer = self.0.execute(txn).await?;
+        Ok(match answer.result.steps.first().map(|step| &step.result) {
+            _ if answer.result.succeeded => Swap::Done(answer.header.revision),
+            Some(OpResult::Range(found)) => {
+                Swap::Conflict(found.kvs.first().map_or(Revision(0), |kv| kv.mod_revision()))
+            }
+            _ => anyhow::bail!("a failed swap did not read the key"),
+        })
+    }
+
+    async fn page(&self, request: PageRequest) -> anyhow::Result<Page> {
+        let PageRequest { span, limit, revision, serializable } = request;
+        let answer = self.0.execute(Range { span, limit, revision, serializable, ..Range::default() }).await?;
+        let last_key = answer.result.kvs.last().map(|kv| Bytes::copy_from_slice(kv.key()));
+        Ok(Page {
+            revision: answer.header.revision,
+            length: answer.result.kvs.len(),
+            count: answer.result.count,
+            last_key,
+        })
+    }
+
+    async fn delete(&self, span: Span) -> anyhow::Result<i64> {
+        Ok(self.0.execute(Delete { span, prev_kv: false }).await?.result.deleted)
+    }
+
+    async fn grant(&self, ttl_seconds: i64) -> anyhow::Result<LeaseId> {
+        Ok(self.0.grant(ttl_seconds).await?.id)
+    }
+
+    async fn keep_alive(&self, id: LeaseId) -> anyhow::Result<i64> {
+        Ok(self.0.keep_alive(id).await?.ttl_seconds)
+    }
+
+    async fn watch(&self, create: WatchCreate, mut observer: Box<dyn Observer>) -> anyhow::Result<()> {
+        let mut watch = self.0.watch_with(create).await?;
+        tokio::task::spawn_local(async move {
+            let error = loop {
+                let changes = match watch.changes().await {
+                    Ok(changes) => changes,
+                    Err(error) => break error,
+                };
+                let now = Instant::now();
+                for kv in changes.events.iter().map(|event| &event.kv) {
+                    observer.observe(now, Change { revision: kv.mod_revision(), key: kv.key(), value: kv.value() });
+                }
+            };
+            observer.fail(&error.into());
+        });
+        Ok(())
+    }
+}
