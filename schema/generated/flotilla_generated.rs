@@ -1295,7 +1295,7 @@ pub const ENUM_MAX_REQUEST_BODY: u8 = 13;
 #[allow(non_camel_case_types)]
 pub const ENUM_VALUES_REQUEST_BODY: [RequestBody; 14] = [
   RequestBody::NONE,
-  RequestBody::Range,
+  RequestBody::RangeRequest,
   RequestBody::Put,
   RequestBody::Delete,
   RequestBody::Add,
@@ -1316,7 +1316,7 @@ pub struct RequestBody(pub u8);
 #[allow(non_upper_case_globals)]
 impl RequestBody {
   pub const NONE: Self = Self(0);
-  pub const Range: Self = Self(1);
+  pub const RangeRequest: Self = Self(1);
   pub const Put: Self = Self(2);
   pub const Delete: Self = Self(3);
   pub const Add: Self = Self(4);
@@ -1334,7 +1334,7 @@ impl RequestBody {
   pub const ENUM_MAX: u8 = 13;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
-    Self::Range,
+    Self::RangeRequest,
     Self::Put,
     Self::Delete,
     Self::Add,
@@ -1352,7 +1352,7 @@ impl RequestBody {
   pub fn variant_name(self) -> Option<&'static str> {
     match self {
       Self::NONE => Some("NONE"),
-      Self::Range => Some("Range"),
+      Self::RangeRequest => Some("RangeRequest"),
       Self::Put => Some("Put"),
       Self::Delete => Some("Delete"),
       Self::Add => Some("Add"),
@@ -5071,23 +5071,23 @@ impl ::core::fmt::Debug for KeyValue<'_> {
       ds.finish()
   }
 }
-pub enum RangeOffset {}
+pub enum RangeRequestOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Answered by RangeResult.
-pub struct Range<'a> {
+/// Answered by RangeResult. Named so because a table called Range breaks the code that flatc makes for Python.
+pub struct RangeRequest<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Range<'a> {
-  type Inner = Range<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for RangeRequest<'a> {
+  type Inner = RangeRequest<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Range<'a> {
+impl<'a> RangeRequest<'a> {
   pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
   pub const VT_END: ::flatbuffers::VOffsetT = 6;
   pub const VT_LIMIT: ::flatbuffers::VOffsetT = 8;
@@ -5105,14 +5105,14 @@ impl<'a> Range<'a> {
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Range { _tab: table }
+    RangeRequest { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args RangeArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Range<'bldr>> {
-    let mut builder = RangeBuilder::new(_fbb);
+    args: &'args RangeRequestArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RangeRequest<'bldr>> {
+    let mut builder = RangeRequestBuilder::new(_fbb);
     builder.add_max_create_revision(args.max_create_revision);
     builder.add_min_create_revision(args.min_create_revision);
     builder.add_max_mod_revision(args.max_mod_revision);
@@ -5136,14 +5136,14 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Range::VT_KEY, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RangeRequest::VT_KEY, None)}
   }
   #[inline]
   pub fn end(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Range::VT_END, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RangeRequest::VT_END, None)}
   }
   /// The most keys to return; 0 is no limit.
   #[inline]
@@ -5151,7 +5151,7 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_LIMIT, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_LIMIT, Some(0)).unwrap()}
   }
   /// The revision to read; 0 is the present.
   #[inline]
@@ -5159,7 +5159,7 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_REVISION, Some(0)).unwrap()}
   }
   /// Answer from this node's state, with no quorum round, perhaps with stale data.
   #[inline]
@@ -5167,7 +5167,7 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Range::VT_SERIALIZABLE, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(RangeRequest::VT_SERIALIZABLE, Some(false)).unwrap()}
   }
   /// Answer from this node's state, with no quorum round, once it has reached this revision.
   #[inline]
@@ -5175,35 +5175,35 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_MIN_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_MIN_REVISION, Some(0)).unwrap()}
   }
   #[inline]
   pub fn keys_only(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Range::VT_KEYS_ONLY, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(RangeRequest::VT_KEYS_ONLY, Some(false)).unwrap()}
   }
   #[inline]
   pub fn count_only(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Range::VT_COUNT_ONLY, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(RangeRequest::VT_COUNT_ONLY, Some(false)).unwrap()}
   }
   #[inline]
   pub fn sort_order(&self) -> SortOrder {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<SortOrder>(Range::VT_SORT_ORDER, Some(SortOrder::Unsorted)).unwrap()}
+    unsafe { self._tab.get::<SortOrder>(RangeRequest::VT_SORT_ORDER, Some(SortOrder::Unsorted)).unwrap()}
   }
   #[inline]
   pub fn sort_target(&self) -> SortTarget {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<SortTarget>(Range::VT_SORT_TARGET, Some(SortTarget::Key)).unwrap()}
+    unsafe { self._tab.get::<SortTarget>(RangeRequest::VT_SORT_TARGET, Some(SortTarget::Key)).unwrap()}
   }
   /// This and the next three are inclusive filters; 0 is no filter.
   #[inline]
@@ -5211,32 +5211,32 @@ impl<'a> Range<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_MIN_MOD_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_MIN_MOD_REVISION, Some(0)).unwrap()}
   }
   #[inline]
   pub fn max_mod_revision(&self) -> i64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_MAX_MOD_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_MAX_MOD_REVISION, Some(0)).unwrap()}
   }
   #[inline]
   pub fn min_create_revision(&self) -> i64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_MIN_CREATE_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_MIN_CREATE_REVISION, Some(0)).unwrap()}
   }
   #[inline]
   pub fn max_create_revision(&self) -> i64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i64>(Range::VT_MAX_CREATE_REVISION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i64>(RangeRequest::VT_MAX_CREATE_REVISION, Some(0)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Range<'_> {
+impl ::flatbuffers::Verifiable for RangeRequest<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -5260,7 +5260,7 @@ impl ::flatbuffers::Verifiable for Range<'_> {
     Ok(())
   }
 }
-pub struct RangeArgs<'a> {
+pub struct RangeRequestArgs<'a> {
     pub key: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub end: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub limit: i64,
@@ -5276,10 +5276,10 @@ pub struct RangeArgs<'a> {
     pub min_create_revision: i64,
     pub max_create_revision: i64,
 }
-impl<'a> Default for RangeArgs<'a> {
+impl<'a> Default for RangeRequestArgs<'a> {
   #[inline]
   fn default() -> Self {
-    RangeArgs {
+    RangeRequestArgs {
       key: None,
       end: None,
       limit: 0,
@@ -5298,85 +5298,85 @@ impl<'a> Default for RangeArgs<'a> {
   }
 }
 
-pub struct RangeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct RangeRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RangeBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RangeRequestBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Range::VT_KEY, key);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RangeRequest::VT_KEY, key);
   }
   #[inline]
   pub fn add_end(&mut self, end: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Range::VT_END, end);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RangeRequest::VT_END, end);
   }
   #[inline]
   pub fn add_limit(&mut self, limit: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_LIMIT, limit, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_LIMIT, limit, 0);
   }
   #[inline]
   pub fn add_revision(&mut self, revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_REVISION, revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_REVISION, revision, 0);
   }
   #[inline]
   pub fn add_serializable(&mut self, serializable: bool) {
-    self.fbb_.push_slot::<bool>(Range::VT_SERIALIZABLE, serializable, false);
+    self.fbb_.push_slot::<bool>(RangeRequest::VT_SERIALIZABLE, serializable, false);
   }
   #[inline]
   pub fn add_min_revision(&mut self, min_revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_MIN_REVISION, min_revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_MIN_REVISION, min_revision, 0);
   }
   #[inline]
   pub fn add_keys_only(&mut self, keys_only: bool) {
-    self.fbb_.push_slot::<bool>(Range::VT_KEYS_ONLY, keys_only, false);
+    self.fbb_.push_slot::<bool>(RangeRequest::VT_KEYS_ONLY, keys_only, false);
   }
   #[inline]
   pub fn add_count_only(&mut self, count_only: bool) {
-    self.fbb_.push_slot::<bool>(Range::VT_COUNT_ONLY, count_only, false);
+    self.fbb_.push_slot::<bool>(RangeRequest::VT_COUNT_ONLY, count_only, false);
   }
   #[inline]
   pub fn add_sort_order(&mut self, sort_order: SortOrder) {
-    self.fbb_.push_slot::<SortOrder>(Range::VT_SORT_ORDER, sort_order, SortOrder::Unsorted);
+    self.fbb_.push_slot::<SortOrder>(RangeRequest::VT_SORT_ORDER, sort_order, SortOrder::Unsorted);
   }
   #[inline]
   pub fn add_sort_target(&mut self, sort_target: SortTarget) {
-    self.fbb_.push_slot::<SortTarget>(Range::VT_SORT_TARGET, sort_target, SortTarget::Key);
+    self.fbb_.push_slot::<SortTarget>(RangeRequest::VT_SORT_TARGET, sort_target, SortTarget::Key);
   }
   #[inline]
   pub fn add_min_mod_revision(&mut self, min_mod_revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_MIN_MOD_REVISION, min_mod_revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_MIN_MOD_REVISION, min_mod_revision, 0);
   }
   #[inline]
   pub fn add_max_mod_revision(&mut self, max_mod_revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_MAX_MOD_REVISION, max_mod_revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_MAX_MOD_REVISION, max_mod_revision, 0);
   }
   #[inline]
   pub fn add_min_create_revision(&mut self, min_create_revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_MIN_CREATE_REVISION, min_create_revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_MIN_CREATE_REVISION, min_create_revision, 0);
   }
   #[inline]
   pub fn add_max_create_revision(&mut self, max_create_revision: i64) {
-    self.fbb_.push_slot::<i64>(Range::VT_MAX_CREATE_REVISION, max_create_revision, 0);
+    self.fbb_.push_slot::<i64>(RangeRequest::VT_MAX_CREATE_REVISION, max_create_revision, 0);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RangeBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RangeRequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    RangeBuilder {
+    RangeRequestBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Range<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RangeRequest<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Range<'_> {
+impl ::core::fmt::Debug for RangeRequest<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Range");
+    let mut ds = f.debug_struct("RangeRequest");
       ds.field("key", &self.key());
       ds.field("end", &self.end());
       ds.field("limit", &self.limit());
@@ -7065,13 +7065,13 @@ impl<'a> Request<'a> {
   }
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_range(&self) -> Option<Range<'a>> {
-    if self.body_type() == RequestBody::Range {
+  pub fn body_as_range_request(&self) -> Option<RangeRequest<'a>> {
+    if self.body_type() == RequestBody::RangeRequest {
       self.body().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Range::init_from_table(t) }
+       unsafe { RangeRequest::init_from_table(t) }
      })
     } else {
       None
@@ -7268,7 +7268,7 @@ impl ::flatbuffers::Verifiable for Request<'_> {
     v.visit_table(pos)?
      .visit_union::<RequestBody, _>("body_type", Self::VT_BODY_TYPE, "body", Self::VT_BODY, false, |key, v, pos| {
         match key {
-          RequestBody::Range => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Range>>("RequestBody::Range", pos),
+          RequestBody::RangeRequest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RangeRequest>>("RequestBody::RangeRequest", pos),
           RequestBody::Put => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Put>>("RequestBody::Put", pos),
           RequestBody::Delete => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delete>>("RequestBody::Delete", pos),
           RequestBody::Add => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Add>>("RequestBody::Add", pos),
@@ -7349,8 +7349,8 @@ impl ::core::fmt::Debug for Request<'_> {
     let mut ds = f.debug_struct("Request");
       ds.field("body_type", &self.body_type());
       match self.body_type() {
-        RequestBody::Range => {
-          if let Some(x) = self.body_as_range() {
+        RequestBody::RangeRequest => {
+          if let Some(x) = self.body_as_range_request() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -7453,7 +7453,7 @@ impl ::core::fmt::Debug for Request<'_> {
 pub enum TxnOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Answered by TxnResult. Its requests have only a body: a Range, Put, Delete, Add or Txn.
+/// Answered by TxnResult. Its requests have only a body: a RangeRequest, Put, Delete, Add or Txn.
 pub struct Txn<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

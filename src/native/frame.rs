@@ -34,7 +34,7 @@ impl Kind {
     pub const TOKEN: Self = Self(3);
     /// A `WatchRequest`. The first with an id opens a stream of `WATCH_RESPONSE`.
     pub const WATCH: Self = Self(4);
-    /// A `Range`. Opens a stream of `REPLY`.
+    /// A `RangeRequest`. Opens a stream of `REPLY`.
     pub const RANGE: Self = Self(5);
     /// Empty. Opens a stream of `DATA`.
     pub const BACKUP: Self = Self(6);

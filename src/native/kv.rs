@@ -41,7 +41,7 @@ impl super::Decode for KeyValue {
     }
 }
 
-translate!(Range as Range(RangeArgs) {
+translate!(Range as RangeRequest(RangeRequestArgs) {
     encode(range, builder) {
         let (key, end) = encode_span(builder, &range.span);
         Args {
@@ -194,7 +194,7 @@ translate!(Op as Request(RequestArgs) {
     }
     decode(table, source) {
         match table.body_type() {
-            RequestBody::Range => Self::Range(source.required(table.body_as_range())?),
+            RequestBody::RangeRequest => Self::Range(source.required(table.body_as_range_request())?),
             RequestBody::Put => Self::Put(source.required(table.body_as_put())?),
             RequestBody::Delete => Self::Delete(source.required(table.body_as_delete())?),
             RequestBody::Add => Self::Add(source.required(table.body_as_add())?),
@@ -216,7 +216,7 @@ translate!(TxnStep as Reply(ReplyArgs) {
 #[inline]
 pub(super) fn encode_op(builder: &mut Builder, op: &Op) -> (RequestBody, WIPOffset<UnionWIPOffset>) {
     match op {
-        Op::Range(range) => (RequestBody::Range, range.encode(builder).as_union_value()),
+        Op::Range(range) => (RequestBody::RangeRequest, range.encode(builder).as_union_value()),
         Op::Put(put) => (RequestBody::Put, put.encode(builder).as_union_value()),
         Op::Delete(delete) => (RequestBody::Delete, delete.encode(builder).as_union_value()),
         Op::Add(add) => (RequestBody::Add, add.encode(builder).as_union_value()),

@@ -13,6 +13,9 @@ mod kv;
 mod socket;
 mod watch;
 
+#[cfg(test)]
+mod tests;
+
 /// flatc's output. Its accessors are sound on verified buffers, and [`Frame::decode`] verifies every one.
 #[doc(hidden)]
 #[allow(unsafe_code, unsafe_op_in_unsafe_fn, clippy::all)]

@@ -9,6 +9,9 @@ mod route;
 mod send;
 mod stream;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
