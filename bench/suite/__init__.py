@@ -1,0 +1,1 @@
+"""The benchmark suite that `bench/run` starts."""

@@ -1,0 +1,96 @@
+"""The rows that take many minutes, or most of the machine's memory and disk."""
+
+from dataclasses import replace
+from time import monotonic, sleep
+
+from ..row import NATIVE, Figure, Group, Row, flotilla
+from ..trial import Sample, Trial
+from .wide import rate
+
+LARGE_VALUE_BYTES = 4 << 10
+FULL = "12 GiB in 3.1M keys"
+SOAK_POINTS = 300
+
+
+def _put_small_values(trial: Trial) -> Sample:
+    """Under another prefix, so that the large values stay."""
+    return trial.but({"keys": 100_000, "value-size": 256, "prefix": "/loadgen/small/"}).load()
+
+
+LARGE = Group(
+    "large",
+    [
+        replace(rate("get-10m", "linearizable get, 10M keys", {"workload": "get", "keys": 10**7}), filled=True),
+        replace(rate("put-10m", "put, 10M keys", {"keys": 10**7}), filled=True),
+    ],
+    heavy=True,
+)
+
+FULL_STORE = Group(
+    "full",
+    [
+        Row(
+            "12-gib",
+            [Figure("put", ratios={FULL: 0.7}, baseline="empty")],
+            [
+                flotilla("empty", flags={"keys": 1}),
+                flotilla(
+                    FULL,
+                    1,
+                    f"--quota-backend-bytes={16 << 30}",
+                    flags={"keys": (12 << 30) // LARGE_VALUE_BYTES, "value-size": LARGE_VALUE_BYTES},
+                ),
+            ],
+            measure=_put_small_values,
+            filled=True,
+        )
+    ],
+    against_peers=False,
+    heavy=True,
+)
+
+
+def _soak(trial: Trial) -> list[Sample]:
+    """Gives the points of the timeline, and then how far the peaks of its last third exceed the third before."""
+    node, seconds = trial.cluster.nodes[0], trial.settings.soak_seconds
+    points: list[Sample] = []
+
+    def follow() -> None:
+        started = monotonic()
+        while (elapsed := monotonic() - started) < seconds:
+            usage = {"resident_bytes": node.resident_bytes(), "disk_bytes": node.disk_bytes()}
+            points.append({"at_seconds": round(elapsed, 1), **usage})
+            sleep(max(seconds / SOAK_POINTS, 0.1))
+
+    summary = trial.load_during(follow)
+    third = len(points) // 3
+    for name in ("resident", "disk"):
+        middle, last = (
+            max(point[f"{name}_bytes"] for point in part) for part in (points[third:-third], points[-third:])
+        )
+        summary |= {f"{name}_peak_bytes": last, f"{name}_last_third_percent": 100 * last / middle}
+    return [*points, summary]
+
+
+SOAK = Group(
+    "levelling-off",
+    [
+        Row(
+            "soak",
+            [
+                Figure("overwrites, open loop"),
+                Figure("peak memory in the last third", "resident_peak_bytes"),
+                Figure("the same, against the middle third", "resident_last_third_percent", limits={NATIVE: 110}),
+                Figure("peak disk use in the last third", "disk_peak_bytes"),
+                Figure("the same, against the middle third", "disk_last_third_percent", limits={NATIVE: 110}),
+            ],
+            [flotilla(NATIVE, 1, "--auto-compaction-mode=periodic", "--auto-compaction-retention=10s")],
+            {"rate": 50_000},
+            _soak,
+            spoils=True,
+            runs=1,
+        )
+    ],
+    against_peers=False,
+    heavy=True,
+)

@@ -1,0 +1,42 @@
+"""Latency under an open loop."""
+
+from dataclasses import replace
+
+from ..row import ETCD, VALKEY_SIDE, Figure, Group, Row, Side, nodes_text, three_sides, times
+from ..trial import Sample, Trial, milliseconds
+
+CURVE_SHARES = [0.05, 0.25, 0.5, 0.7, 0.85]
+
+
+def curve_label(label: str, share: float) -> str:
+    return f"{label} at {share:.0%}"
+
+
+def _top(side: Side) -> Side:
+    return replace(side, label=f"{side.label}, closed loop", once=True)
+
+
+def tail(nodes: int) -> Row:
+    sides = three_sides(nodes)
+    top = _top(next(side for side in sides if side.label == ETCD))
+    figure = Figure(f"put, p99.9 at half of etcd's top rate, {nodes_text(nodes)}", "p999_us", times(10, 5))
+    return Row(f"tail-{nodes}", [figure], [top, *(replace(side, rate_share=(top.label, 0.5)) for side in sides)])
+
+
+def _short_load(trial: Trial) -> Sample:
+    """The curve has many points, and needs no far percentile."""
+    seconds = trial.settings.duration_seconds / 2
+    return trial.but({"duration": milliseconds(seconds), "warm-up": milliseconds(seconds / 5)}).load()
+
+
+def _curve() -> Row:
+    sides = [*three_sides(), VALKEY_SIDE]
+    points = [
+        replace(side, label=curve_label(side.label, share), rate_share=(_top(side).label, share))
+        for share in CURVE_SHARES
+        for side in sides
+    ]
+    return Row("curve", [], [*map(_top, sides), *points], measure=_short_load)
+
+
+CURVES = Group("curves", [_curve()])
