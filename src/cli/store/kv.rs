@@ -231,6 +231,10 @@ fn is_streamed(range: &Range) -> bool {
 }
 
 impl KvCommand {
+    pub fn is_local_read(&self) -> bool {
+        matches!(self, Self::Get(get) if get.consistency == Consistency::S || get.min_rev > 0)
+    }
+
     /// `missing_value` supplies the value of a put that has none.
     pub fn into_op(self, missing_value: impl FnOnce() -> anyhow::Result<Vec<u8>>) -> anyhow::Result<(Op, Style)> {
         let mut style = Style::default();

@@ -75,7 +75,8 @@ pub enum StoreCommand {
 
 impl StoreCommand {
     pub fn run(self, options: &ConnectionOptions, out: &mut Printer) -> anyhow::Result<ExitCode> {
-        let config = options.config()?;
+        let mut config = options.config()?;
+        config.follow_primary = !matches!(&self, Self::Kv(command) if command.is_local_read());
         let client = Client::blocking(config.clone())?;
         futures::executor::block_on(async {
             match self {

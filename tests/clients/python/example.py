@@ -4,6 +4,8 @@ example.py live HOST:PORT    takes a tour of a server
 example.py golden FILE       takes the same tour of recorded answers, and checks the frames that it sends
 """
 
+# mypy: disable-error-code="import-untyped,import-not-found"
+
 import io
 import secrets
 import socket
@@ -15,8 +17,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import flatbuffers  # type: ignore[import]
-import flotilla_generated as schema  # type: ignore[import]
+import flatbuffers
+import flotilla_generated as schema
 
 PREFACE = b"FLOT" + struct.pack("<I", 1)
 HEADER = struct.Struct("<IIQ")
