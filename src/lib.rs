@@ -36,3 +36,12 @@ pub mod sim;
 
 #[cfg(feature = "server")]
 pub mod runtime;
+
+#[cfg(feature = "engine")]
+pub mod meta;
+
+#[cfg(feature = "engine")]
+pub mod order;
+
+#[cfg(feature = "engine")]
+pub mod node;

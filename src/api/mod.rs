@@ -18,6 +18,7 @@ mod key_value;
 mod kv;
 mod lease;
 mod shorthand;
+mod size;
 mod span;
 mod watch;
 

@@ -45,6 +45,10 @@ impl ShardSet {
         self.0 |= 1 << shard.0;
     }
 
+    pub const fn remove(&mut self, shard: ShardId) {
+        self.0 &= !(1 << shard.0);
+    }
+
     pub const fn contains(self, shard: ShardId) -> bool {
         self.0 & (1 << shard.0) != 0
     }

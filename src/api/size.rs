@@ -1,0 +1,63 @@
+//! About how many bytes a request or response takes in any encoding. Limits and batching go by it.
+
+use super::{CompareTarget, KeyValue, Op, OpResult, Request, Response, Span};
+
+/// Covers the numbers and framing around one key or operation.
+const OVERHEAD_BYTES: usize = 64;
+/// Requests that hold no keys or values are small.
+const OTHER_BYTES: usize = 1024;
+
+fn span_bytes(span: &Span) -> usize {
+    span.key.len() + span.end.len()
+}
+
+fn kvs_bytes(kvs: &[KeyValue]) -> usize {
+    kvs.iter().map(|kv| OVERHEAD_BYTES + kv.key().len() + kv.value().len()).sum()
+}
+
+fn op_bytes(op: &Op) -> usize {
+    OVERHEAD_BYTES
+        + match op {
+            Op::Range(range) => span_bytes(&range.span),
+            Op::Put(put) => put.key.len() + put.value.len(),
+            Op::Delete(delete) => span_bytes(&delete.span),
+            Op::Add(add) => add.key.len(),
+            Op::Txn(txn) => {
+                let compared = txn.compare.iter().map(|compare| match &compare.target {
+                    CompareTarget::Value(value) => span_bytes(&compare.span) + value.len(),
+                    _ => span_bytes(&compare.span),
+                });
+                compared.chain(txn.success.iter().chain(&txn.failure).map(op_bytes)).sum()
+            }
+        }
+}
+
+fn result_bytes(result: &OpResult) -> usize {
+    OVERHEAD_BYTES
+        + match result {
+            OpResult::Range(range) => kvs_bytes(&range.kvs),
+            OpResult::Put(put) => kvs_bytes(put.prev_kv.as_slice()),
+            OpResult::Delete(delete) => kvs_bytes(&delete.prev_kvs),
+            OpResult::Add(_) => 0,
+            OpResult::Txn(txn) => txn.steps.iter().map(|step| result_bytes(&step.result)).sum(),
+        }
+}
+
+impl Request {
+    pub fn size_bytes(&self) -> usize {
+        if let Self::Kv(op) = self { op_bytes(op) } else { OTHER_BYTES }
+    }
+}
+
+impl Response {
+    pub fn size_bytes(&self) -> usize {
+        match self {
+            Self::Kv(result) => result_bytes(result),
+            Self::Lease(lease) => {
+                OVERHEAD_BYTES + lease.keys.iter().map(|key| size_of::<u64>() + key.len()).sum::<usize>()
+            }
+            Self::Leases(ids) => size_of_val(ids.as_slice()),
+            _ => OTHER_BYTES,
+        }
+    }
+}

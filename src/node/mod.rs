@@ -1,0 +1,31 @@
+//! One member of the cluster, as synchronous state machines.
+//!
+//! A [`Node`] is what the cores share. Each [`Core`] owns some [`Shard`]s and takes requests, peer messages and disk
+//! completions from its driver. Core 0 also runs the steward, which holds the node's one election timer.
+
+mod core;
+mod epoch;
+mod exposure;
+mod image;
+mod io;
+mod mail;
+mod message;
+mod report;
+mod settings;
+mod shard;
+mod shared;
+mod slot;
+mod status;
+mod steward;
+mod turn;
+
+pub use exposure::Pinned;
+pub use image::{Image, found};
+pub use io::{Call, Halt, Output, Ticket};
+pub use message::{Lane, PeerMessage};
+pub use settings::{AutoCompaction, Host, Identity, Limits, Settings};
+pub use shard::Shard;
+pub use shared::Node;
+pub use status::{Counter, Counters, ShardCounters};
+
+pub use self::core::Core;

@@ -1,0 +1,110 @@
+//! The part of a shard that other cores may borrow.
+//!
+//! The core that holds a request borrows the slots it needs, in ascending order, and evaluates it on the spot. An
+//! uncontended loan costs a few nanoseconds; a hop to the owning core and back costs tens of microseconds.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+
+use parking_lot::MutexGuard;
+
+use crate::api::{AlarmKind, Error, Revision, Term};
+use crate::auth::AuthState;
+use crate::meta::{Alarms, Members, Meta};
+use crate::mvcc::Partition;
+use crate::order::{Receipts, Record};
+use crate::types::Position;
+
+/// The state that every request is checked against. Copies save a shared lock on the hot path.
+#[derive(Clone, Default)]
+pub(super) struct Gate {
+    pub auth: AuthState,
+    pub members: Members,
+    pub alarms: Alarms,
+    pub compacted: Revision,
+}
+
+impl Gate {
+    pub fn of(meta: &Meta) -> Self {
+        Self {
+            auth: meta.auth.clone(),
+            members: meta.members.clone(),
+            alarms: meta.alarms.clone(),
+            compacted: meta.compacted,
+        }
+    }
+
+    pub fn check_sound(&self) -> Result<(), Error> {
+        if self.alarms.is_raised(AlarmKind::Corrupt) { Err(Error::Corrupt) } else { Ok(()) }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Slot {
+    pub partition: Partition,
+    pub receipts: Receipts,
+    /// Present while the shard takes part in this node's epoch. Only its owner opens and closes it.
+    pub intake: Option<Intake>,
+}
+
+impl Slot {
+    pub fn undo_above(&mut self, kept: Position) {
+        self.partition.undo_above(kept.revision);
+        self.receipts.undo_above(kept);
+    }
+}
+
+/// Records on their way from evaluation to commit.
+pub(super) struct Intake {
+    pub term: Term,
+    /// As of the newest state: whatever changes it has borrowed every slot.
+    pub gate: Gate,
+    /// Not yet proposed.
+    pub queued: VecDeque<Queued>,
+    /// For each uncommitted batch, proposed or not: the position before its first record.
+    pub bounds: VecDeque<Position>,
+    /// Evaluated, and not yet both committed and on this node's disk.
+    pub backlog_bytes: usize,
+}
+
+pub(super) struct Queued {
+    pub records: Vec<Record>,
+    pub size_bytes: usize,
+}
+
+impl Intake {
+    pub fn new(term: Term, gate: Gate) -> Self {
+        Self { term, gate, queued: VecDeque::new(), bounds: VecDeque::new(), backlog_bytes: 0 }
+    }
+
+    /// Queues the record that follows position `before`. True if it began a batch, of which the owner must be told.
+    pub fn queue(&mut self, before: Position, record: Record, batch_bytes_max: usize) -> bool {
+        let size_bytes = record.size_bytes();
+        self.backlog_bytes += size_bytes;
+        if let Some(open) = self.queued.back_mut().filter(|batch| batch.size_bytes < batch_bytes_max) {
+            open.records.push(record);
+            open.size_bytes += size_bytes;
+            return false;
+        }
+        self.queued.push_back(Queued { records: vec![record], size_bytes });
+        self.bounds.push_back(before);
+        true
+    }
+}
+
+/// A borrowed slot, which the store's operations see as its partition.
+pub(super) struct Loan<'a>(pub MutexGuard<'a, Slot>);
+
+impl Deref for Loan<'_> {
+    type Target = Partition;
+
+    fn deref(&self) -> &Partition {
+        &self.0.partition
+    }
+}
+
+impl DerefMut for Loan<'_> {
+    fn deref_mut(&mut self) -> &mut Partition {
+        &mut self.0.partition
+    }
+}
