@@ -43,5 +43,13 @@ pub mod meta;
 #[cfg(feature = "engine")]
 pub mod order;
 
+#[cfg(feature = "server")]
+pub mod config;
 #[cfg(feature = "engine")]
 pub mod node;
+
+#[cfg(feature = "server")]
+pub mod metrics;
+
+#[cfg(feature = "server")]
+pub mod service;

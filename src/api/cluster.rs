@@ -2,6 +2,9 @@
 
 use super::{MemberId, Revision, Term};
 
+/// The release of etcd whose API is served. Clients choose features by it and parse each part as an integer.
+pub const ETCD_VERSION: &str = "3.7.0";
+
 wire_types! {
     /// Each is answered by `Response::Members`.
     pub enum MemberRequest {

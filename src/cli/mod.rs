@@ -1,8 +1,10 @@
 //! The command line. Each subcommand lives in a file of its own.
 
 pub mod connection;
+mod dev;
 mod exit;
 pub mod output;
+mod serve;
 mod store;
 
 use std::io::Write;
@@ -33,6 +35,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Runs a member of a cluster; with no flags, one durable node on 127.0.0.1:2379
+    Serve(serve::Serve),
+    /// Runs a local cluster of three members, for development
+    Dev(dev::Dev),
     #[command(flatten)]
     Store(store::StoreCommand),
     /// Prints this program's version
@@ -46,6 +52,8 @@ impl Cli {
     fn run(self) -> anyhow::Result<ExitCode> {
         let out = &mut Printer::new(self.write_out);
         match self.command {
+            Command::Serve(command) => command.run(),
+            Command::Dev(command) => command.run(),
             Command::Store(command) => command.run(&self.connection, out),
             Command::Version => {
                 let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::native::VERSION);
@@ -84,7 +92,8 @@ impl Cli {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    Cli::from_arguments(std::env::args_os()).run().unwrap_or_else(|error| exit::report(&error))
+    let as_flotilla = || Cli::from_arguments(std::env::args_os()).run();
+    serve::Serve::as_etcd().map_or_else(as_flotilla, serve::Serve::run).unwrap_or_else(|error| exit::report(&error))
 }
 
 #[cfg(test)]

@@ -1,4 +1,24 @@
 //! Drives the engine with glommio: executors, sockets and the disk.
+//!
+//! Each core runs one executor, which does all the work of a request. Whatever blocks has a plain thread instead:
+//! accepting, peers' handshakes, the clock, and the main thread's supervision.
 
+mod clock;
+mod data_dir;
 pub mod disk;
+mod driver;
+mod executor;
 pub mod files;
+mod listen;
+mod logging;
+mod mail;
+mod peer;
+pub mod preflight;
+mod sealed;
+mod socket;
+mod start;
+mod supervisor;
+mod tls;
+
+pub use data_dir::{DataDir, MemberIdentity};
+pub use start::serve;

@@ -1,0 +1,236 @@
+//! The native protocol's server side: one task for each connection, and none for a request.
+//!
+//! Requests go into the engine as they are read. Their replies are encoded into one buffer as they come, in any
+//! order, and leave in one write when the task next runs. A connection that is over any limit is not read.
+
+mod replies;
+mod streams;
+
+use std::future::poll_fn;
+use std::io;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use self::replies::{Batch, IN_FLIGHT_MAX, LARGE_BYTES, Replies};
+use self::streams::{STREAMS_MAX, Streams};
+use crate::api::Error;
+use crate::mvcc::Replica;
+use crate::native::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
+use crate::node::Call;
+use crate::service::{Permit, ReplySink, Service, Wait};
+use crate::types::Caller;
+
+/// After this many frames, or reads, a connection lets the core's other tasks run.
+const FRAMES_PER_TURN_MAX: usize = 1024;
+const READS_PER_TURN_MAX: usize = 4;
+/// A large frame holds a share of the node's budget, and so may take only this long to arrive.
+const LARGE_FRAME_TIMEOUT: Duration = Duration::from_secs(30);
+const TOKEN_BYTES_MAX: usize = 8 << 10;
+
+/// Serves one connection to its end. `certificate` is the caller while it presents no token.
+pub async fn serve(
+    service: Rc<Service>,
+    mut socket: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    certificate: Caller,
+) -> io::Result<()> {
+    let mut deframer = Deframer::new(service.limits().request_bytes_max);
+    let version = loop {
+        if let Some(version) = deframer.take_preface() {
+            break version;
+        }
+        if !poll_fn(|context| poll_fill(&mut socket, &mut deframer, context)).await? {
+            return Ok(());
+        }
+    };
+    let replies = Replies::new(service.clone());
+    replies.put(native::put_preface);
+    if version == Ok(VERSION) {
+        replies.put(|out| put_info(&service, out, 0));
+        let streams = Streams::default();
+        let session = Session { service, replies, streams, caller: certificate.clone(), certificate, batch: None };
+        let mut connection = Connection { session, deframer, large_frame: None, has_ended: false };
+        poll_fn(|context| connection.poll(&mut socket, context)).await?;
+    } else {
+        replies.fail(0, version.err().unwrap_or(Error::Unsupported));
+        poll_fn(|context| replies.poll_write(&mut socket, context)).await?;
+    }
+    socket.close().await
+}
+
+/// False at the end of the stream.
+fn poll_fill(
+    socket: &mut (impl AsyncRead + Unpin),
+    deframer: &mut Deframer,
+    context: &mut Context<'_>,
+) -> Poll<io::Result<bool>> {
+    native::poll_read_with(socket, context, |bytes| {
+        deframer.push(bytes);
+        !bytes.is_empty()
+    })
+}
+
+fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
+    let node = service.node();
+    let (header, primary) = (node.header(), node.primary());
+    let other = primary.filter(|&primary| primary != header.member);
+    let primary_urls = other.and_then(|id| Some(node.meta().members.get(id)?.client_urls.clone()));
+    let info = Info {
+        header,
+        primary,
+        primary_urls: primary_urls.unwrap_or_default(),
+        shard_count: node.shard_count() as u32,
+        request_bytes_max: service.limits().request_bytes_max.try_into().unwrap_or(u32::MAX),
+        reply_bytes_max: REPLY_BYTES_MAX as u32,
+        in_flight_max: IN_FLIGHT_MAX as u32,
+        streams_max: STREAMS_MAX as u32,
+    };
+    native::put_message(out, Kind::INFO, id, &info);
+}
+
+struct Connection {
+    session: Session,
+    deframer: Deframer,
+    /// The room for the large frame that is arriving, and its deadline.
+    large_frame: Option<(Permit, Wait)>,
+    /// The client has closed its side. It still gets the replies to its requests.
+    has_ended: bool,
+}
+
+impl Connection {
+    fn poll(
+        &mut self,
+        socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        let replies = self.session.replies.clone();
+        // Writing first makes room for the rest, and sends the engine's answers with no read before them.
+        let mut written = replies.poll_write(socket, context)?;
+        if replies.has_room() {
+            replies.encode_waiting();
+            let has_more = !self.has_ended && self.poll_frames(socket, context)?.is_ready();
+            replies.encode_waiting();
+            self.session.streams.poll(&replies, context);
+            // Whatever stopped for lack of room has registered no waker.
+            let was_full = !replies.has_room();
+            written = replies.poll_write(socket, context)?;
+            if has_more || (was_full || replies.has_waiting()) && replies.has_room() {
+                context.waker().wake_by_ref();
+            }
+        }
+        if self.large_frame.as_mut().is_some_and(|(_, deadline)| deadline.poll_unpin(context).is_ready()) {
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "a large frame stopped arriving")));
+        }
+        if self.has_ended && written.is_ready() && replies.is_idle() {
+            return Poll::Ready(Ok(()));
+        }
+        replies.wake_on_delivery(context.waker());
+        Poll::Pending
+    }
+
+    /// Ready if the turn is over with more to do.
+    fn poll_frames(
+        &mut self,
+        socket: &mut (impl AsyncRead + Unpin),
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        let polled = self.poll_batches(socket, context);
+        self.session.batch = None;
+        polled
+    }
+
+    fn poll_batches(
+        &mut self,
+        socket: &mut (impl AsyncRead + Unpin),
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (mut frames, mut reads) = (0, 0);
+        while frames < FRAMES_PER_TURN_MAX && reads < READS_PER_TURN_MAX {
+            if !self.session.replies.takes_requests() {
+                return Poll::Pending;
+            }
+            frames += 1;
+            match self.deframer.next_frame() {
+                Some(Ok(frame)) => {
+                    let permit = self.large_frame.take().map(|(permit, _)| permit);
+                    if let Err(error) = self.session.handle(&frame, permit) {
+                        self.session.streams.close(frame.id);
+                        self.session.replies.fail(frame.id, error);
+                    }
+                }
+                Some(Err(Oversized { id })) => self.session.replies.fail(id, Error::RequestTooLarge),
+                None => {
+                    self.session.batch = None;
+                    self.admit_large_frame();
+                    reads += 1;
+                    if !ready!(poll_fill(socket, &mut self.deframer, context))? {
+                        (self.has_ended, self.session.streams) = (true, Streams::default());
+                        return Poll::Pending;
+                    }
+                }
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn admit_large_frame(&mut self) {
+        let Session { service, replies, .. } = &self.session;
+        if let Some(bytes) =
+            self.deframer.arriving_bytes().filter(|&bytes| bytes > LARGE_BYTES && self.large_frame.is_none())
+        {
+            match service.reserve_request(bytes) {
+                Ok(permit) => self.large_frame = Some((permit, service.sleep(LARGE_FRAME_TIMEOUT))),
+                Err(error) => replies.fail(self.deframer.skip_arriving(), error),
+            }
+        }
+    }
+}
+
+/// What frames act on.
+struct Session {
+    service: Rc<Service>,
+    replies: Rc<Replies>,
+    streams: Streams,
+    caller: Caller,
+    certificate: Caller,
+    /// The sink for the requests that are being read.
+    batch: Option<Rc<dyn ReplySink>>,
+}
+
+impl Session {
+    /// `permit` comes only with the first frame of a read, since only that one can have been arriving.
+    #[inline]
+    fn handle(&mut self, frame: &Frame<'_>, permit: Option<Permit>) -> Result<(), Error> {
+        let Self { service, replies, streams, caller, .. } = self;
+        match frame.kind {
+            Kind::REQUEST => {
+                let Invocation { request, once } = frame.decode()?;
+                let batch =
+                    self.batch.get_or_insert_with(|| Rc::new(Batch::new(replies, frame.backing_bytes(), permit)));
+                replies.expect_one();
+                service.submit(Call { request, caller: caller.clone(), once }, batch, frame.id);
+            }
+            Kind::PING => replies.put(|out| put_info(service, out, frame.id)),
+            Kind::TOKEN => {
+                // A token that is refused must not leave the one before it in force.
+                *caller = self.certificate.clone();
+                if frame.body.len() > TOKEN_BYTES_MAX {
+                    return Err(Error::InvalidToken);
+                } else if !frame.body.is_empty() {
+                    *caller = Caller::Token(Bytes::copy_from_slice(frame.body));
+                }
+            }
+            Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,
+            Kind::RANGE => streams.range(service, caller, frame.id, frame.decode()?)?,
+            Kind::BACKUP => streams.backup(service, caller, frame.id)?,
+            Kind::CREDIT => streams.credit(frame.id, frame.credit()?),
+            Kind::CLOSE => streams.close(frame.id),
+            _ => return Err(Error::Unsupported),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Waking the executors from other threads, and the clock that does so at every tick.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+
+use crate::node::Host;
+
+pub const TICK: Duration = Duration::from_millis(5);
+
+/// Wakes one core's driver. Only that task's waker crosses threads: it lives as long as the process, and glommio
+/// can't safely lose a task's last waker on another thread.
+#[derive(Default)]
+pub struct Doorbell {
+    waker: OnceLock<Waker>,
+    is_rung: AtomicBool,
+    answers: AtomicU64,
+}
+
+impl Doorbell {
+    pub fn install(&self, waker: Waker) {
+        self.waker.set(waker).expect("a core has one driver");
+    }
+
+    /// The driver calls it before it looks for work, so a ring after that brings another turn.
+    pub fn answer(&self) {
+        self.is_rung.swap(false, Ordering::AcqRel);
+        self.answers.store(self.answers() + 1, Ordering::Relaxed);
+    }
+
+    /// Rises for as long as the driver lives.
+    pub fn answers(&self) -> u64 {
+        self.answers.load(Ordering::Relaxed)
+    }
+
+    fn ring(&self) {
+        if !self.is_rung.swap(true, Ordering::AcqRel) {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        self.waker.get().into_iter().for_each(Waker::wake_by_ref);
+    }
+}
+
+pub struct Doorbells(Vec<CachePadded<Doorbell>>);
+
+impl Doorbells {
+    pub fn new(core_count: usize) -> Arc<Self> {
+        Arc::new(Self(std::iter::repeat_with(CachePadded::default).take(core_count).collect()))
+    }
+
+    pub fn of(&self, core: usize) -> &Doorbell {
+        &self.0[core]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Doorbell> {
+        self.0.iter().map(|doorbell| &**doorbell)
+    }
+
+    /// Wakes every driver at every tick, rung or not. An executor that is preempted just before its first task can
+    /// go to sleep with that task runnable, and then only a wake from another thread gets it up.
+    pub fn start_clock(self: &Arc<Self>) -> io::Result<()> {
+        let doorbells = Arc::downgrade(self);
+        let clock = move || {
+            while let Some(doorbells) = doorbells.upgrade() {
+                doorbells.iter().for_each(Doorbell::wake);
+                std::thread::sleep(TICK);
+            }
+        };
+        std::thread::Builder::new().name("clock".into()).spawn(clock).map(drop)
+    }
+}
+
+impl Host for Doorbells {
+    fn wake(&self, core: usize) {
+        self.of(core).ring();
+    }
+
+    fn unix_seconds(&self) -> u64 {
+        crate::service::unix_seconds()
+    }
+
+    fn entropy(&self) -> [u8; 32] {
+        random_bytes()
+    }
+}
+
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel has random bytes");
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::sync::mpsc;
+    use std::task::Poll;
+
+    use glommio::{LocalExecutorBuilder, Placement};
+
+    use super::*;
+
+    /// A time slice of a few microseconds is often over before the first task runs. Without the clock this hangs.
+    #[test]
+    fn an_executor_that_sleeps_on_a_runnable_task_is_woken_by_the_clock() {
+        let doorbells = Doorbells::new(1);
+        doorbells.start_clock().unwrap();
+        let (done, finished) = mpsc::channel();
+        let executor = LocalExecutorBuilder::new(Placement::Unbound).preempt_timer(Duration::from_micros(30));
+        let busy = async move {
+            doorbells.of(0).install(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
+            for _ in 0..200_000 {
+                glommio::executor().yield_task_queue_now().await;
+            }
+            done.send(()).unwrap();
+            std::future::pending::<()>().await;
+        };
+        executor.io_memory(0).spawn(|| busy).unwrap();
+        finished.recv_timeout(Duration::from_secs(120)).expect("the executor sleeps with a runnable task");
+    }
+}

@@ -1,0 +1,99 @@
+//! What this node knows of other members: where they are, and which data directory each one runs from.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Member, MemberId};
+use crate::config::Address;
+use crate::runtime::data_dir::DirectoryId;
+use crate::runtime::sealed;
+
+/// No peer is forgotten, since a stale member list may lack it. Members that the list names are always taken in.
+const PAGES_MAX: usize = 4096;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Page {
+    /// From the flags, and later from the member list.
+    listed_urls: Vec<String>,
+    /// From its own handshake. They reach a member that was added or moved while this node was away.
+    claimed_urls: Vec<String>,
+    directory: Option<DirectoryId>,
+}
+
+/// Every change is durable before it takes effect.
+pub struct Book {
+    path: PathBuf,
+    pages: BTreeMap<u64, Page>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Recognition {
+    Accepted,
+    /// The member has lost the votes and entries that it promised to keep.
+    OtherDirectory,
+    BookFull,
+}
+
+impl Book {
+    pub fn create(path: PathBuf, members: &[Member]) -> anyhow::Result<()> {
+        let page = |member: &Member| Page { listed_urls: member.peer_urls.clone(), ..Page::default() };
+        sealed::write(&path, &members.iter().map(|member| (member.id.0, page(member))).collect::<BTreeMap<_, _>>())
+    }
+
+    pub fn open(path: PathBuf) -> anyhow::Result<Self> {
+        Ok(Self { pages: sealed::read(&path)?, path })
+    }
+
+    pub fn list(&mut self, member: &Member) -> anyhow::Result<()> {
+        self.change(member.id, |page| page.listed_urls = member.peer_urls.clone())
+    }
+
+    /// Must accept a member before any Raft message passes to or from it. `urls` are empty if it named none.
+    pub fn recognize(
+        &mut self,
+        member: MemberId,
+        directory: DirectoryId,
+        urls: &[String],
+    ) -> anyhow::Result<Recognition> {
+        match self.pages.get(&member.0) {
+            Some(page) if page.directory.is_some_and(|known| known != directory) => {
+                return Ok(Recognition::OtherDirectory);
+            }
+            None if self.pages.len() >= PAGES_MAX => return Ok(Recognition::BookFull),
+            _ => {}
+        }
+        self.change(member, |page| {
+            page.directory = Some(directory);
+            if !urls.is_empty() {
+                page.claimed_urls = urls.to_vec();
+            }
+        })?;
+        Ok(Recognition::Accepted)
+    }
+
+    pub fn has_met(&self, member: MemberId) -> bool {
+        self.pages.get(&member.0).is_some_and(|page| page.directory.is_some())
+    }
+
+    /// In the order to try them.
+    pub fn addresses(&self, member: MemberId) -> Vec<Address> {
+        let urls =
+            self.pages.get(&member.0).into_iter().flat_map(|page| page.listed_urls.iter().chain(&page.claimed_urls));
+        urls.unique().filter_map(|url| url.parse().ok()).collect()
+    }
+
+    fn change(&mut self, member: MemberId, edit: impl FnOnce(&mut Page)) -> anyhow::Result<()> {
+        let mut page = self.pages.get(&member.0).cloned().unwrap_or_default();
+        edit(&mut page);
+        if self.pages.get(&member.0) != Some(&page) {
+            let mut pages = self.pages.clone();
+            pages.insert(member.0, page);
+            sealed::write(&self.path, &pages)?;
+            self.pages = pages;
+        }
+        Ok(())
+    }
+}

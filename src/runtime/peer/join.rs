@@ -1,0 +1,84 @@
+//! Asking a running cluster who this node is to be.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use itertools::Itertools;
+
+use super::handshake::{Answer, Description, Hello, Refusal, Wire};
+use crate::api::{ClusterId, Member, MemberId};
+use crate::config::{Address, Founding};
+use crate::runtime::tls::Tls;
+use crate::types::SHARDS_MAX;
+
+/// Long enough for every member to have heard of an add, and for an election.
+const PATIENCE: Duration = Duration::from_secs(5);
+const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
+
+pub struct Invitation {
+    pub cluster: ClusterId,
+    pub member: MemberId,
+    pub shard_count: usize,
+    pub members: Vec<Member>,
+}
+
+/// Finds this node in the cluster's member list by its peer URLs.
+pub fn ask_to_join(founding: &Founding, tls: Option<&Tls>) -> anyhow::Result<Invitation> {
+    let deadline = Instant::now() + PATIENCE;
+    let mut trouble =
+        anyhow!("--initial-cluster names no other member: give the value that `flotilla member add` printed");
+    let mut has_heard = false;
+    for address in founding.others().collect_vec().into_iter().cycle() {
+        match describe(address, tls).with_context(|| format!("can't ask {address}")) {
+            Ok(description) => {
+                if let Some(invitation) = invitation(founding, description)? {
+                    return Ok(invitation);
+                }
+                let urls = founding.peer_urls.iter().join(",");
+                trouble = anyhow!(
+                    "it has no member at {urls}: first run `flotilla member add {} --peer-urls {urls}`",
+                    founding.name
+                );
+                has_heard = true;
+            }
+            Err(error) if !has_heard => trouble = error,
+            Err(_) => {}
+        }
+        if Instant::now() > deadline && founding.others().last() == Some(address) {
+            break;
+        }
+        std::thread::sleep(PAUSE_BETWEEN_ROUNDS);
+    }
+    Err(trouble.context("can't join the cluster"))
+}
+
+fn describe(address: &Address, tls: Option<&Tls>) -> anyhow::Result<Description> {
+    let mut wire = Wire::dial(address, tls)?;
+    wire.say(&Hello::Describe)?;
+    match wire.hear()? {
+        Answer::Description(description) => Ok(description),
+        Answer::Refused(refusal) => bail!(refusal),
+        Answer::Welcome(_) => bail!("it answered another question"),
+    }
+}
+
+fn invitation(founding: &Founding, description: Description) -> anyhow::Result<Option<Invitation>> {
+    let Description { cluster, shard_count, members } = description;
+    ensure!(
+        (1..=SHARDS_MAX).contains(&shard_count),
+        "the cluster has {shard_count} shards, which this build can't run"
+    );
+    let is_own = |urls: &[String]| {
+        let addresses = urls.iter().map(|url| url.parse::<Address>().ok());
+        addresses.sorted().eq(founding.peer_urls.iter().cloned().map(Some).sorted())
+    };
+    let Some(own) = members.iter().find(|member| is_own(&member.peer_urls)) else { return Ok(None) };
+    ensure!(!own.has_started, Refusal::Wiped(own.id));
+    let member = MemberId(own.id);
+    let members = members.into_iter().map(|member| Member {
+        id: MemberId(member.id),
+        peer_urls: member.peer_urls,
+        ..Member::default()
+    });
+    Ok(Some(Invitation { cluster: ClusterId(cluster), member, shard_count, members: members.collect() }))
+}

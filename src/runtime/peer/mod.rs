@@ -1,0 +1,14 @@
+//! The transport between members: one connection for each sending core, peer and lane.
+
+mod book;
+mod frames;
+mod gate;
+mod handshake;
+mod join;
+mod links;
+
+pub use book::Book;
+pub use gate::Gate;
+pub use handshake::Wire;
+pub use join::{Invitation, ask_to_join};
+pub use links::Links;

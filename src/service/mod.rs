@@ -1,0 +1,283 @@
+//! What the protocols see of a node: one [`Service`] for each core, over that core's share of the engine.
+//!
+//! Requests go straight into the engine from the task that read them. The runtime's driver then takes one
+//! [`Service::turn`] for all that arrived together, so that they share a log write and their replies leave together.
+
+mod backup;
+mod limits;
+mod passwords;
+mod pending;
+mod range_stream;
+mod waiting;
+mod watch;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::future::LocalBoxFuture;
+use slab::Slab;
+
+pub use limits::{Limits, Permit};
+pub use pending::ReplySink;
+pub use waiting::Wait;
+pub use watch::WatchStream;
+
+use self::limits::Budget;
+use self::passwords::{Hasher, has_password_work};
+use self::pending::{Label, Pending, Slot};
+use self::waiting::Waiters;
+use self::watch::Watches;
+use crate::api::{Error, Outcome};
+use crate::metrics::{Load, Metrics};
+use crate::mvcc::Replica;
+use crate::node::{Call, Core, Node, Output, Ticket};
+use crate::types::Moment;
+use crate::watch::Hub;
+
+/// How many election timeouts without a primary end the streams that require one.
+const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
+
+/// What the services of all cores share.
+pub struct Shared {
+    node: Arc<Node>,
+    limits: Limits,
+    started: Instant,
+    request_budget: Arc<Budget>,
+    reply_budget: Arc<Budget>,
+    hasher: Hasher,
+}
+
+impl Shared {
+    pub fn new(node: Arc<Node>, limits: Limits) -> io::Result<Self> {
+        Ok(Self {
+            node,
+            started: Instant::now(),
+            request_budget: Budget::new(limits.request_budget_bytes),
+            reply_budget: Budget::new(limits.reply_budget_bytes),
+            hasher: Hasher::start()?,
+            limits,
+        })
+    }
+
+    pub fn now(&self) -> Moment {
+        let elapsed = self.started.elapsed();
+        Moment(elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros()))
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+}
+
+/// The wall clock, which only the lifetime of login tokens depends on.
+pub fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// Schedules a task on this core. It must not run the task before it returns.
+pub type Spawner = Box<dyn Fn(LocalBoxFuture<'static, ()>)>;
+
+pub struct Service {
+    shared: Arc<Shared>,
+    core: RefCell<Core>,
+    watches: RefCell<Watches>,
+    /// By ticket.
+    pending: RefCell<Slab<Pending>>,
+    /// Advanced at every turn.
+    sleepers: Rc<Waiters>,
+    /// Advanced only while the node serves.
+    serving: Rc<Waiters>,
+    /// Advanced only while the primary counts as lost.
+    orphaned: Rc<Waiters>,
+    primary_seen: Cell<Moment>,
+    driver: OnceCell<Waker>,
+    is_turn_due: Cell<bool>,
+    spawner: Spawner,
+    metrics: Metrics,
+}
+
+/// For the protocols.
+impl Service {
+    /// Has `sink` told the outcome exactly once. It allocates nothing.
+    pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
+        if has_password_work(&call.request) {
+            let (service, sink) = (self.clone(), sink.clone());
+            self.spawn(async move { sink.deliver(tag, service.call_with_password(call).await) });
+        } else {
+            self.submit_to_engine(call, sink, tag);
+        }
+    }
+
+    /// Submits at once. Dropping the future only discards the answer.
+    pub fn call(self: &Rc<Self>, call: Call) -> impl Future<Output = Outcome> + use<> {
+        let slot = Rc::<Slot>::default();
+        self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
+        std::future::poll_fn(move |context| slot.poll(context))
+    }
+
+    /// Ready once there has been no primary for three election timeouts.
+    pub fn primary_lost(&self) -> Wait {
+        self.orphaned.until(self.now())
+    }
+
+    /// Ready at the first turn after `duration`, which may be a tick late.
+    pub fn sleep(&self, duration: Duration) -> Wait {
+        self.sleepers.until(self.now() + duration)
+    }
+
+    /// Room for a large request, to be held while it is buffered.
+    pub fn reserve_request(&self, bytes: usize) -> Result<Permit, Error> {
+        self.shared.request_budget.take(bytes).ok_or(Error::TooManyRequests)
+    }
+
+    /// Room for a large encoded reply, to be held until it is written.
+    pub fn reserve_reply(&self, bytes: usize) -> Result<Permit, Error> {
+        let could_fit = bytes <= self.limits().reply_budget_bytes;
+        self.shared.reply_budget.take(bytes).ok_or(if could_fit {
+            Error::TooManyRequests
+        } else {
+            Error::ResponseTooLarge
+        })
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        (self.spawner)(Box::pin(task));
+    }
+
+    pub fn now(&self) -> Moment {
+        self.shared.now()
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.shared.node
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.shared.limits
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    async fn call_engine(&self, call: Call) -> Outcome {
+        let slot = Rc::<Slot>::default();
+        self.submit_to_engine(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
+        std::future::poll_fn(|context| slot.poll(context)).await
+    }
+
+    fn submit_to_engine(&self, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
+        let mut pending = self.pending.borrow_mut();
+        let (place, label, now) = (pending.vacant_entry(), Label::of(&call.request), self.now());
+        let outcome = self.core.borrow_mut().submit(now, Ticket(place.key() as u64), call);
+        self.wake_driver();
+        let Some(outcome) = outcome else {
+            place.insert(Pending { sink: sink.clone(), tag, since: now, label });
+            return;
+        };
+        self.metrics.count_answer(&outcome);
+        sink.deliver(tag, outcome);
+    }
+
+    fn wake_driver(&self) {
+        if !self.is_turn_due.replace(true) {
+            self.driver.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+    }
+}
+
+/// For the runtime.
+impl Service {
+    pub fn new(shared: Arc<Shared>, core: Core, hub: Hub, metrics: Metrics, spawner: Spawner) -> Rc<Self> {
+        Rc::new(Self {
+            core: RefCell::new(core),
+            watches: RefCell::new(Watches::new(hub)),
+            pending: RefCell::default(),
+            sleepers: Rc::default(),
+            serving: Rc::default(),
+            orphaned: Rc::default(),
+            primary_seen: Cell::new(shared.now()),
+            driver: OnceCell::new(),
+            is_turn_due: Cell::new(false),
+            shared,
+            spawner,
+            metrics,
+        })
+    }
+
+    /// `waker` is woken whenever an input calls for a turn.
+    pub fn set_driver(&self, waker: Waker) {
+        self.driver.set(waker).expect("a service has one driver");
+    }
+
+    /// Gives the engine an input from a peer or the operator.
+    pub fn feed(&self, input: impl FnOnce(&mut Core, Moment)) {
+        input(&mut self.core.borrow_mut(), self.now());
+        self.wake_driver();
+    }
+
+    /// Gives the engine the driver's own `input`, polls it, and answers clients. What the runtime must carry out
+    /// goes to `act`. `outputs` is only room to work in. True if there is more to do.
+    pub fn turn(&self, input: impl FnOnce(&mut Core), outputs: &mut Vec<Output>, mut act: impl FnMut(Output)) -> bool {
+        self.is_turn_due.set(false);
+        let now = self.now();
+        let core_has_more = {
+            let mut core = self.core.borrow_mut();
+            input(&mut core);
+            // A new watch is followed before the engine looks at the frontier, so no later move of it goes unnoticed.
+            core.follow(self.watches.borrow().hub.cursor());
+            core.poll(now, outputs)
+        };
+        for output in outputs.drain(..) {
+            match output {
+                Output::Reply { ticket, outcome } => self.answer(now, ticket, outcome),
+                output => act(output),
+            }
+        }
+        let hub_has_more = {
+            let mut watches = self.watches.borrow_mut();
+            let has_more = watches.pump(self.node(), now);
+            self.core.borrow_mut().follow(watches.hub.cursor());
+            has_more
+        };
+        self.end_waits(now);
+        core_has_more || hub_has_more
+    }
+
+    /// `busy` is the time that the executor has spent on tasks since the last call.
+    pub fn flush_metrics(&self, busy: Duration) {
+        let hub = &self.watches.borrow().hub;
+        let (watchers, lagging_watchers) = (hub.watcher_count(), hub.lagging_count());
+        self.metrics.flush(&Load { busy, requests_in_flight: self.pending.borrow().len(), watchers, lagging_watchers });
+    }
+
+    fn answer(&self, now: Moment, ticket: Ticket, outcome: Outcome) {
+        let Pending { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.0 as usize);
+        let took = now - since;
+        if took > self.limits().slow_request {
+            self.metrics.slow_requests.inc();
+            let error = outcome.as_ref().err().map(tracing::field::display);
+            tracing::warn!(request = %label, ?took, error, "a request was slow");
+        }
+        self.metrics.count_answer(&outcome);
+        sink.deliver(tag, outcome);
+    }
+
+    fn end_waits(&self, now: Moment) {
+        self.sleepers.advance(now);
+        if self.node().present().is_some() {
+            self.serving.advance(now);
+        }
+        if self.node().primary().is_some() {
+            self.primary_seen.set(now);
+        } else if now - self.primary_seen.get()
+            >= self.node().settings().election_timeout * ELECTIONS_UNTIL_PRIMARY_LOST
+        {
+            self.orphaned.advance(now);
+        }
+    }
+}
