@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use triomphe::ThinArc;
+use triomphe::{Arc, ThinArc};
 
 use super::{LeaseId, Revision};
 
@@ -18,15 +18,29 @@ wire_types! {
     }
 }
 
+/// Selects how the version and `create_revision` are kept: both are 0 unless one of the next three is set.
+const FORM: u32 = 3;
+/// The version is 1 and `create_revision` is `mod_revision`.
+const CREATED: u32 = 1;
+/// One stored number holds the version and the revisions since creation, in 31 bits each.
+const PACKED: u32 = 2;
+/// Each is a stored number.
+const WIDE: u32 = 3;
+/// The lease is a stored number, ahead of any other.
+const LEASED: u32 = 4;
+const FLAG_BITS: u32 = 3;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Head {
-    stamp: Stamp,
+    mod_revision: Revision,
     key_length: u32,
-    sub_revision: u32,
+    sub_revision_and_flags: u32,
 }
 
 /// A key, its value and its [`Stamp`], in one shared allocation: the indexes, responses and events all hold the
 /// same one, so a read copies nothing until it is encoded.
+///
+/// After the head come those numbers of the stamp that the flags do not imply, then the key, then the value.
 #[derive(Clone)]
 pub struct KeyValue(ThinArc<Head, u8>);
 
@@ -35,61 +49,135 @@ impl KeyValue {
         Self::with_sub_revision(key, value, stamp, 0)
     }
 
-    /// As [`KeyValue::new`], for the version written by operation number `sub_revision` of its revision.
+    /// As [`KeyValue::new`], for the version written by operation number `sub_revision` of its revision. That is
+    /// below 2^29, as a request has fewer operations than bytes.
     pub fn with_sub_revision(key: &[u8], value: &[u8], stamp: Stamp, sub_revision: u32) -> Self {
+        let Stamp { create_revision, mod_revision, version, lease } = stamp;
+        let age = mod_revision.0.wrapping_sub(create_revision.0);
+        let (form, first) = match (version, age) {
+            (0, _) if create_revision.0 == 0 => (0, 0),
+            (1, 0) => (CREATED, 0),
+            _ if (version | age) >> 31 == 0 => (PACKED, version << 32 | age),
+            _ => (WIDE, version),
+        };
+        let flags = if lease == LeaseId::NONE { form } else { form | LEASED };
         let key_length = u32::try_from(key.len()).expect("a key fits in a request");
-        let mut joined = smallvec::SmallVec::<[u8; 1024]>::with_capacity(key.len() + value.len());
-        joined.extend_from_slice(key);
-        joined.extend_from_slice(value);
-        Self(ThinArc::from_header_and_slice(Head { stamp, key_length, sub_revision }, &joined))
+        let head = Head { mod_revision, key_length, sub_revision_and_flags: sub_revision << FLAG_BITS | flags };
+        let length = key.len() + value.len() + head.numbers_bytes();
+        let mut shared = ThinArc::from_header_and_iter(head, std::iter::repeat_n(0, length));
+        shared.with_arc_mut(|arc| {
+            let bytes = Arc::get_mut(arc).expect("it is not shared yet").slice_mut();
+            let (numbers, rest) = bytes.split_at_mut(head.numbers_bytes());
+            let (key_bytes, value_bytes) = rest.split_at_mut(key.len());
+            key_bytes.copy_from_slice(key);
+            value_bytes.copy_from_slice(value);
+            let stored = [lease.0, first, create_revision.0].into_iter().skip(usize::from(!head.is_leased()));
+            for (bytes, number) in numbers.as_chunks_mut().0.iter_mut().zip(stored) {
+                *bytes = number.to_ne_bytes();
+            }
+        });
+        Self(shared)
     }
 
+    #[inline]
     fn head(&self) -> &Head {
         &self.0.header.header
     }
 
+    #[inline]
+    fn number(&self, index: usize) -> i64 {
+        i64::from_ne_bytes(self.0.slice.as_chunks().0[index])
+    }
+
+    #[inline]
     pub fn key(&self) -> &[u8] {
-        &self.0.slice[..self.head().key_length as usize]
+        &self.0.slice[self.head().numbers_bytes()..][..self.head().key_length as usize]
     }
 
+    #[inline]
     pub fn value(&self) -> &[u8] {
-        &self.0.slice[self.head().key_length as usize..]
+        &self.0.slice[self.head().numbers_bytes() + self.head().key_length as usize..]
     }
 
+    #[inline]
     pub fn stamp(&self) -> Stamp {
-        self.head().stamp
+        Stamp {
+            create_revision: self.create_revision(),
+            mod_revision: self.mod_revision(),
+            version: self.version(),
+            lease: self.lease(),
+        }
     }
 
+    #[inline]
     pub fn create_revision(&self) -> Revision {
-        self.head().stamp.create_revision
+        self.creation_and_version().0
     }
 
+    #[inline]
+    fn creation_and_version(&self) -> (Revision, i64) {
+        let (head, first) = (self.head(), usize::from(self.head().is_leased()));
+        match head.form() {
+            CREATED => (head.mod_revision, 1),
+            PACKED => {
+                let age = self.number(first) & i64::from(u32::MAX);
+                (Revision(head.mod_revision.0.wrapping_sub(age)), self.number(first) >> 32)
+            }
+            WIDE => (Revision(self.number(first + 1)), self.number(first)),
+            _ => (Revision(0), 0),
+        }
+    }
+
+    #[inline]
     pub fn mod_revision(&self) -> Revision {
-        self.head().stamp.mod_revision
+        self.head().mod_revision
     }
 
+    #[inline]
     pub fn version(&self) -> i64 {
-        self.head().stamp.version
+        self.creation_and_version().1
     }
 
+    #[inline]
     pub fn lease(&self) -> LeaseId {
-        self.head().stamp.lease
+        if self.head().is_leased() { LeaseId(self.number(0)) } else { LeaseId::NONE }
     }
 
     /// With the key, orders the changes of one revision across shards. No protocol carries it, so it takes no part
     /// in equality.
+    #[inline]
     pub fn sub_revision(&self) -> u32 {
-        self.head().sub_revision
+        self.head().sub_revision_and_flags >> FLAG_BITS
     }
 
+    #[inline]
     pub fn is_deletion(&self) -> bool {
         self.version() == 0
     }
 
     /// The memory that the version takes, rounded up to the allocator's size classes: four to each doubling.
+    #[inline]
     pub fn size_bytes(&self) -> u64 {
         let exact = (2 * size_of::<usize>() + size_of::<Head>() + self.0.slice.len()) as u64;
-        exact.next_multiple_of((exact.next_power_of_two() / 8).clamp(16, 64 << 10))
+        let step = (exact.next_power_of_two() / 8).clamp(16, 64 << 10);
+        (exact + step - 1) & !(step - 1)
+    }
+}
+
+impl Head {
+    #[inline]
+    fn form(&self) -> u32 {
+        self.sub_revision_and_flags & FORM
+    }
+
+    #[inline]
+    fn is_leased(&self) -> bool {
+        self.sub_revision_and_flags & LEASED != 0
+    }
+
+    #[inline]
+    fn numbers_bytes(&self) -> usize {
+        size_of::<i64>() * (self.form().saturating_sub(CREATED) as usize + usize::from(self.is_leased()))
     }
 }
 
@@ -156,6 +244,23 @@ mod archive {
         fn deserialize(&self, deserializer: &mut D) -> Result<KeyValue, D::Error> {
             let stamp = self.stamp.deserialize(deserializer)?;
             Ok(KeyValue::with_sub_revision(&self.key, &self.value, stamp, self.sub_revision.to_native()))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_of_stamp_comes_back_as_it_went_in() {
+        for (create, version) in [(0, 0), (7, 1), (3, 1), (7, 2), (3, 0), (9, 1), (3, 1 << 31), (i64::MIN, i64::MAX)] {
+            for lease in [0, -5].map(LeaseId) {
+                let stamp = Stamp { create_revision: Revision(create), mod_revision: Revision(7), version, lease };
+                let kv = KeyValue::with_sub_revision(b"key", b"value", stamp, 1 << 28);
+                assert_eq!((kv.key(), kv.value()), (&b"key"[..], &b"value"[..]));
+                assert_eq!((kv.stamp(), kv.sub_revision()), (stamp, 1 << 28));
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use itertools::{Either, Itertools};
 use smallvec::SmallVec;
 
 use super::history::{Change, Place};
-use super::key_index::Slot;
+use super::key_index::{Direction, Slot};
 use super::partition::{Partition, extent_of};
 use crate::api::{Event, KeyValue, Revision, Span};
 
@@ -57,7 +57,7 @@ impl Partition {
     fn narrow(&self, span: &Span, first: Place) -> Option<SmallVec<[&Slot; NARROW_KEYS_MAX + 1]>> {
         let slots: SmallVec<_> = match extent_of(span) {
             None => self.keys.get(&span.key).into_iter().collect(),
-            Some(extent) => self.keys.slots(extent, first).take(NARROW_KEYS_MAX + 1).collect(),
+            Some(extent) => self.keys.walk(extent, first, Direction::Ascending).take(NARROW_KEYS_MAX + 1).collect(),
         };
         (slots.len() <= NARROW_KEYS_MAX).then_some(slots)
     }

@@ -7,8 +7,9 @@ use rkyv::with::{Inline, Map};
 use rkyv::{Archive, Serialize};
 
 use super::history::{FORGOTTEN, Place};
-use super::key_index::{Builder, Extent, Slot};
+use super::key_index::{Builder, Direction, Extent, Slot};
 use super::partition::{Ledger, Partition};
+use super::sorted::{WARMED_KEYS, warm};
 use crate::api::{ArchivedKeyValue, KeyValue, Revision};
 use crate::types::{Encode, Undecodable, access, owned};
 
@@ -105,7 +106,10 @@ impl Dump {
         bytes_max: usize,
     ) -> Option<Vec<u8>> {
         let view = from.view(self.revision);
-        for slot in from.keys.slots(Extent { start: Some(start), end: None }, self.changes.start) {
+        let slots = from.keys.walk(Extent { start: Some(start), end: None }, self.changes.start, Direction::Ascending);
+        // With fewer changes than keys, most keys are written in full and so have to be read.
+        let mostly_unchanged = self.changes.end - self.changes.start < from.key_count();
+        for slot in slots.reading(if mostly_unchanged { WARMED_KEYS } else { 0 }) {
             if *bytes >= bytes_max {
                 return Some(slot.kv.key().to_vec());
             }
@@ -147,15 +151,18 @@ impl Loader {
         ensure(chunk.changes.is_empty() || self.keys.last_key().is_none())?;
         chunk.changes.iter().try_for_each(|change| self.load_change(change))?;
         let mut unchanged = chunk.unchanged.iter();
-        for number in chunk.keys.iter() {
-            let place = Place::from(number.to_native());
-            let kv = match place {
-                FORGOTTEN => self.load_live(unchanged.next().ok_or(Undecodable)?)?,
-                _ => self.ledger.history.get(place).ok_or(Undecodable)?.kv.clone(),
-            };
-            ensure(self.keys.last_key().is_none_or(|last| last < kv.key()))?;
-            self.ledger.leases.replace(None, Some(&kv));
-            self.keys.push(Slot::new(kv, place));
+        for numbers in chunk.keys.chunks(WARMED_KEYS) {
+            let places = numbers.iter().map(|number| Place::from(number.to_native()));
+            warm(places.clone().filter_map(|place| self.ledger.history.get(place)).map(|change| &change.kv));
+            for place in places {
+                let kv = match place {
+                    FORGOTTEN => self.load_live(unchanged.next().ok_or(Undecodable)?)?,
+                    _ => self.ledger.history.get(place).ok_or(Undecodable)?.kv.clone(),
+                };
+                ensure(self.keys.last_key().is_none_or(|last| last < kv.key()))?;
+                self.ledger.leases.replace(None, Some(&kv));
+                self.keys.push(Slot::new(kv, place));
+            }
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Partition;
-use super::key_index::Extent;
+use super::key_index::{Direction, Extent};
 use crate::api::{KeyValue, Revision, Stamp};
 
 /// Sums a hash of each key as it was at `compacted` and of each later change up to `revision`. The shards' sums,
@@ -35,7 +35,8 @@ impl Hasher {
     pub fn step(&mut self, partition: &Partition, budget: usize) -> Option<u64> {
         let mut budget = budget.max(1);
         if let Some(start) = self.next_key.take() {
-            for (key, kv) in partition.view(self.compacted).entries(Extent { start: Some(&start), end: None }) {
+            let rest = Extent { start: Some(&start), end: None };
+            for (key, kv) in partition.view(self.compacted).entries(rest, Direction::Ascending, budget) {
                 if budget == 0 {
                     self.next_key = Some(key.to_vec());
                     return None;

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
+use std::ops::Bound;
 
 use crate::api::{KeyValue, LeaseId};
 
@@ -49,6 +50,12 @@ impl LeaseIndex {
         if let Some(new) = new.filter(leased) {
             self.0.replace(Entry(new.lease(), Some(new.clone())));
         }
+    }
+
+    /// Removes the lease's keys, and returns them in order.
+    pub fn take(&mut self, lease: LeaseId) -> Vec<KeyValue> {
+        let end = lease.0.checked_add(1).map_or(Bound::Unbounded, |next| Bound::Excluded(Entry(LeaseId(next), None)));
+        self.0.extract_if((Bound::Included(Entry(lease, None)), end), |_| true).filter_map(|entry| entry.1).collect()
     }
 
     /// The lease's keys, in order.

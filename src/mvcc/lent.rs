@@ -6,6 +6,7 @@ use itertools::Either;
 
 use super::Partition;
 use super::partition::extent_of;
+use super::sorted::WARMED_KEYS;
 use crate::api::{Error, KeyValue, Op, Revision, Span};
 use crate::types::{ShardId, ShardSet};
 
@@ -79,11 +80,11 @@ impl<P: Deref<Target = Partition>> Lent<'_, P> {
     pub(super) fn live(&self, span: &Span, revision: Revision) -> impl Iterator<Item = &KeyValue> {
         match extent_of(span) {
             None => Either::Left(self.get(&span.key, revision).into_iter()),
-            Some(extent) => {
-                Either::Right(ShardSet::all(self.shard_count).iter().flat_map(move |shard| {
-                    self.partition(shard).view(revision).entries(extent).filter_map(|(_, kv)| kv)
-                }))
-            }
+            Some(extent) => Either::Right(
+                ShardSet::all(self.shard_count)
+                    .iter()
+                    .flat_map(move |shard| self.partition(shard).view(revision).live(extent, WARMED_KEYS)),
+            ),
         }
     }
 }

@@ -6,8 +6,9 @@ use bytes::Bytes;
 
 use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
-use super::key_index::{Builder, Edit, Extent, KeyIndex, Slot, Tally};
+use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
 use super::lease_index::LeaseIndex;
+use super::sorted::{WARMED_KEYS, warm};
 use crate::api::{KeyValue, LeaseId, Revision, Span, Stamp};
 use crate::types::owned;
 
@@ -144,9 +145,11 @@ impl Partition {
     /// Deletes the lease's keys. Nothing else may change in the same revision.
     pub fn delete_leased(&mut self, revision: Revision, lease: LeaseId) {
         self.assert_in_order(revision);
-        let leased: Vec<KeyValue> = self.ledger.leases.of(lease).cloned().collect();
-        for kv in leased {
-            self.delete_key(Writer { revision, sub_revision: 0 }, kv.key());
+        for leased in self.ledger.leases.take(lease).chunks(WARMED_KEYS) {
+            warm(leased);
+            for kv in leased {
+                self.delete_key(Writer { revision, sub_revision: 0 }, kv.key());
+            }
         }
     }
 
@@ -260,13 +263,21 @@ impl<'a> View<'a> {
         self.resolve(slot).1
     }
 
-    /// Keys of the extent in order, each with its version if it is live. Every live one is among them; the others let
-    /// a caller bound its work.
-    pub fn entries(self, extent: Extent<'_>) -> impl Iterator<Item = (&'a [u8], Option<&'a KeyValue>)> {
-        self.partition.keys.slots(extent, self.cutoff).map(move |slot| match self.version(slot) {
-            Some(kv) => (kv.key(), Some(kv)),
-            None => (slot.kv.key(), None),
-        })
+    /// Keys of the extent, each with its version if it is live. Every live one is among them; the others let a
+    /// caller bound its work. The caller expects to read `expected` of them or more.
+    pub fn entries(
+        self,
+        extent: Extent<'_>,
+        direction: Direction,
+        expected: usize,
+    ) -> impl Iterator<Item = (&'a [u8], Option<&'a KeyValue>)> {
+        let slots = self.partition.keys.walk(extent, self.cutoff, direction).reading(expected);
+        slots.map(move |slot| (slot.kv.key(), self.version(slot)))
+    }
+
+    /// The live keys of the extent, in order.
+    pub fn live(self, extent: Extent<'_>, expected: usize) -> impl Iterator<Item = &'a KeyValue> {
+        self.entries(extent, Direction::Ascending, expected).filter_map(|(_, kv)| kv)
     }
 
     /// Counts the live keys of the extent. Only keys that changed after the view cost anything, one unit of `budget`

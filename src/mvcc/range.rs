@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use itertools::Itertools;
 
-use super::key_index::Extent;
+use super::key_index::{Direction, Extent};
 use super::partition::extent_of;
 use super::{Lent, Partition};
 use crate::api::{Error, KeyValue, LeaseId, Range, RangeResult, Revision, SortOrder, SortTarget, Stamp};
@@ -82,6 +82,7 @@ impl Scan {
 struct Selection<'a> {
     range: &'a Range,
     limit: usize,
+    direction: Direction,
     /// The result's order is not the order of the walk.
     sorted: bool,
     /// The walk ends once it holds this many keys.
@@ -91,7 +92,9 @@ struct Selection<'a> {
 impl<'a> Selection<'a> {
     fn new(range: &'a Range) -> Self {
         let limit = usize::try_from(range.limit).ok().filter(|&limit| limit > 0).unwrap_or(usize::MAX);
-        let sorted = range.sort_target != SortTarget::Key || range.sort_order == SortOrder::Descend;
+        let sorted = range.sort_target != SortTarget::Key;
+        let descending = !sorted && range.sort_order == SortOrder::Descend;
+        let direction = if descending { Direction::Descending } else { Direction::Ascending };
         let bounds =
             [range.min_mod_revision, range.max_mod_revision, range.min_create_revision, range.max_create_revision];
         // Given a target but no order and no filter, etcd sorts only the first `limit + 1` keys.
@@ -101,7 +104,15 @@ impl<'a> Selection<'a> {
             () if sorts_all => usize::MAX,
             () => limit.saturating_add(1),
         };
-        Self { range, limit, sorted, enough }
+        Self { range, limit, direction, sorted, enough }
+    }
+
+    /// What is left of the extent once the walk has come to `reached`.
+    fn unwalked<'k>(&self, extent: Extent<'k>, reached: Option<&'k [u8]>) -> Extent<'k> {
+        match self.direction {
+            Direction::Ascending => Extent { start: reached.or(extent.start), ..extent },
+            Direction::Descending => Extent { end: reached.or(extent.end), ..extent },
+        }
     }
 
     fn admits(&self, kv: &KeyValue) -> bool {
@@ -158,16 +169,16 @@ struct Progress {
     kvs: Vec<KeyValue>,
     count: u64,
     room_bytes: u64,
-    /// The first key not walked, if that is past the span's start.
-    unwalked: Option<Vec<u8>>,
+    /// The bound between the keys walked and the others.
+    reached: Option<Vec<u8>>,
     counted_shards: usize,
-    /// The first key not counted in the next shard, if that is past `unwalked`.
+    /// The first key not counted in the next shard, if counting it has begun.
     uncounted: Option<Vec<u8>>,
 }
 
 impl Progress {
     fn new(room_bytes: u64) -> Self {
-        Self { kvs: Vec::new(), count: 0, room_bytes, unwalked: None, counted_shards: 0, uncounted: None }
+        Self { kvs: Vec::new(), count: 0, room_bytes, reached: None, counted_shards: 0, uncounted: None }
     }
 
     fn step<P: Deref<Target = Partition>>(
@@ -184,7 +195,7 @@ impl Progress {
                 self.walk(&selection, extent, lent, revision, &mut budget);
             }
             if self.kvs.len() >= selection.enough {
-                self.count_rest(extent, lent, revision, budget);
+                self.count_rest(&selection, extent, lent, revision, budget);
             }
             if self.counted_shards < lent.shard_count {
                 return Ok(None);
@@ -206,13 +217,18 @@ impl Progress {
         revision: Revision,
         budget: &mut usize,
     ) {
-        let unwalked = self.unwalked.take();
-        let extent = Extent { start: unwalked.as_deref().or(extent.start), ..extent };
+        let reached = self.reached.take();
+        let extent = selection.unwalked(extent, reached.as_deref());
+        let expected = (selection.enough - self.kvs.len()).min(*budget).div_ceil(lent.shard_count);
         let shards = ShardSet::all(lent.shard_count).iter();
-        let entries = shards.map(|shard| Box::new(lent.partition(shard).view(revision).entries(extent)));
-        for (key, kv) in entries.kmerge_by(|left, right| left.0 < right.0) {
+        let mut walks: Vec<_> = shards
+            .map(|shard| lent.partition(shard).view(revision).entries(extent, selection.direction, expected))
+            .collect();
+        let descending = selection.direction == Direction::Descending;
+        for (key, kv) in walks.iter_mut().kmerge_by(|left, right| (left.0 < right.0) != descending) {
             if *budget == 0 || self.kvs.len() >= selection.enough {
-                self.unwalked = Some(key.to_vec());
+                // An end excludes its key, so the one that keeps `key` unwalked is the next key there can be.
+                self.reached = Some([key, if descending { &[0] } else { &[] }].concat());
                 return;
             }
             *budget -= 1;
@@ -226,13 +242,15 @@ impl Progress {
 
     fn count_rest<P: Deref<Target = Partition>>(
         &mut self,
+        selection: &Selection,
         extent: Extent,
         lent: &Lent<P>,
         revision: Revision,
         mut budget: usize,
     ) {
+        let extent = selection.unwalked(extent, self.reached.as_deref());
         while self.counted_shards < lent.shard_count {
-            let start = self.uncounted.as_deref().or(self.unwalked.as_deref()).or(extent.start);
+            let start = self.uncounted.as_deref().or(extent.start);
             let view = lent.partition(ShardId(self.counted_shards as u8)).view(revision);
             let (count, uncounted) = view.count(Extent { start, ..extent }, &mut budget);
             self.count += count;

@@ -113,7 +113,7 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
             return Ok(());
         };
         for shard in ShardSet::all(self.lent.shard_count).iter() {
-            if self.lent.partition(shard).view(self.setting.seen).entries(extent).any(|(_, kv)| kv.is_some()) {
+            if self.lent.partition(shard).view(self.setting.seen).live(extent, 0).next().is_some() {
                 self.written.insert(shard);
             }
         }

@@ -16,7 +16,7 @@ pub fn reshard(sources: &[Partition], shard_count: usize) -> Vec<Partition> {
 
     let mut bases: Vec<(Builder, Ledger)> = (0..shard_count).map(|_| Default::default()).collect();
     let unchanged = sources.iter().map(|source| {
-        let live = source.view(mark).entries(Extent::default()).filter_map(|(_, kv)| kv);
+        let live = source.view(mark).live(Extent::default(), usize::MAX);
         Box::new(live.filter(|kv| kv.mod_revision() < mark))
     });
     for kv in unchanged.kmerge_by(|left, right| left.key() < right.key()) {

@@ -1,12 +1,24 @@
 //! The inside of one tree node: a short sorted list that is searched without following its items' pointers.
 
+use std::hint::black_box;
+
 use smallvec::SmallVec;
+
+use crate::api::KeyValue;
 
 /// A list's memory grows and shrinks by this many items, so that a half-full node wastes little.
 const CAPACITY_STEP: usize = 8;
+/// About as many keys as are worth passing to [`warm`] at once.
+pub const WARMED_KEYS: usize = 32;
 
 pub trait Keyed {
     fn key(&self) -> &[u8];
+}
+
+impl Keyed for KeyValue {
+    fn key(&self) -> &[u8] {
+        self.key()
+    }
 }
 
 impl Keyed for Box<[u8]> {
@@ -36,6 +48,11 @@ fn head(suffix: &[u8]) -> u64 {
     }
 }
 
+/// Starts loading the items' keys into the cache together, where using them one by one would wait for each in turn.
+pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
+    black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
+}
+
 pub fn shared_length(left: &[u8], right: &[u8]) -> usize {
     left.iter().zip(right).take_while(|(left, right)| left == right).count()
 }
@@ -44,6 +61,7 @@ impl<T: Keyed> Sorted<T> {
     /// `items` must ascend by key.
     pub fn new(mut items: Vec<T>) -> Self {
         items.shrink_to_fit();
+        warm(&items);
         let [first, .., last] = items.as_slice() else {
             let prefix = items.first().map_or_else(SmallVec::new, |only| only.key().into());
             return Self { prefix, heads: vec![0; items.len()], items };
@@ -76,6 +94,9 @@ impl<T: Keyed> Sorted<T> {
         let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
         let low = group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count();
         let ties = self.heads[low..].iter().take_while(|&&head| head == sought).count();
+        if (3..=WARMED_KEYS).contains(&ties) {
+            warm(&self.items[low..low + ties]);
+        }
         let found = self.items[low..low + ties].binary_search_by(|item| item.key()[self.prefix.len()..].cmp(suffix));
         found.map(|at| low + at).map_err(|at| low + at)
     }

@@ -211,7 +211,8 @@ fn crashes_anywhere_keep_every_durable_write_and_make_nothing_up() {
 
 #[test]
 fn a_shard_whose_creation_is_cut_short_does_not_exist_and_can_be_created_again() {
-    let create = |disk: &mut dyn Files| ShardStorage::create(disk, SHARD, Some((id(1, 1), &mut [vec![7; 5000]].into_iter())));
+    let create =
+        |disk: &mut dyn Files| ShardStorage::create(disk, SHARD, Some((id(1, 1), &mut [vec![7; 5000]].into_iter())));
     for operations in 0..40 {
         let mut disk = crate::sim::disk::FakeDisk::new(operations);
         disk.crash_after(operations);

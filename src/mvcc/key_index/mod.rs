@@ -1,12 +1,15 @@
 //! The key index: a counted B+tree of each key's newest version, which may be a deletion.
 
-use std::ops::{ControlFlow, Range};
-use std::slice;
+mod builder;
+mod walk;
 
-use smallvec::SmallVec;
+use std::ops::{ControlFlow, Range};
+
+pub use builder::Builder;
+pub use walk::Direction;
 
 use super::history::{FORGOTTEN, Place};
-use super::sorted::{Keyed, Sorted, shared_length};
+use super::sorted::{Keyed, Sorted, shared_length, warm};
 use crate::api::KeyValue;
 
 /// The most slots in a leaf, and children of a branch. Tests use small nodes to get deep trees from few keys.
@@ -61,12 +64,34 @@ impl<'k> Extent<'k> {
         low..self.end.map_or(slots.items().len(), |end| slots.count_below(end)).max(low)
     }
 
-    /// The children that overlap the extent, each with the bounds that cut through it.
-    fn children(self, separators: &Sorted<Separator>) -> impl Iterator<Item = (usize, Self)> + use<'k> {
+    fn children(self, separators: &Sorted<Separator>) -> Children<'k> {
         let low = self.start.map_or(0, |start| separators.count_through(start));
         let high = self.end.map_or(separators.items().len(), |end| separators.count_below(end));
-        (low..high + 1)
-            .map(move |at| (at, Self { start: self.start.filter(|_| at == low), end: self.end.filter(|_| at == high) }))
+        Children { extent: self, low, high, rest: low..high + 1 }
+    }
+}
+
+/// The indexes of the children that overlap an extent, each with the bounds that cut through it.
+struct Children<'k> {
+    extent: Extent<'k>,
+    low: usize,
+    high: usize,
+    rest: Range<usize>,
+}
+
+impl<'k> Children<'k> {
+    fn take_from(&mut self, direction: Direction) -> Option<(usize, Extent<'k>)> {
+        let at = direction.next(&mut self.rest)?;
+        let Extent { start, end } = self.extent;
+        Some((at, Extent { start: start.filter(|_| at == self.low), end: end.filter(|_| at == self.high) }))
+    }
+}
+
+impl<'k> Iterator for Children<'k> {
+    type Item = (usize, Extent<'k>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.take_from(Direction::Ascending)
     }
 }
 
@@ -124,10 +149,6 @@ impl Node {
             Body::Leaf(slots) => slots.items().len(),
             Body::Branch(_, children) => children.len(),
         }
-    }
-
-    fn was_empty_since(&self, cutoff: Place) -> bool {
-        self.live == 0 && self.recounted < cutoff
     }
 
     /// Moves the upper part to a new node, and returns that with the separator before it.
@@ -199,6 +220,7 @@ impl Node {
         match &mut self.body {
             Body::Leaf(slots) => {
                 let within = extent.slots(slots);
+                warm(&slots.items()[within.clone()]);
                 for slot in slots.items_mut()[within].iter_mut().filter(|slot| slot.is_live()) {
                     delete(slot);
                     self.recounted = self.recounted.max(slot.place());
@@ -326,100 +348,5 @@ impl KeyIndex {
     /// Adds the extent's keys to the tally. If the budget runs out, returns the first key not counted.
     pub fn count(&self, extent: Extent, tally: &mut Tally<impl Fn(&Slot) -> bool>) -> Option<&[u8]> {
         self.root.count(extent, tally).break_value()
-    }
-
-    /// The extent's slots in key order, less some of those that have been deletions since before `cutoff`.
-    pub fn slots<'a, 'k>(&'a self, extent: Extent<'k>, cutoff: Place) -> Slots<'a, 'k> {
-        let mut slots = Slots { leaf: [].iter(), path: SmallVec::new(), cutoff };
-        slots.enter(&self.root, extent);
-        slots
-    }
-}
-
-/// A branch's children that are still to be visited, and the bound that cuts through the last of them.
-type Unvisited<'a, 'k> = (slice::Iter<'a, Node>, Option<&'k [u8]>);
-
-pub struct Slots<'a, 'k> {
-    leaf: slice::Iter<'a, Slot>,
-    path: SmallVec<[Unvisited<'a, 'k>; 4]>,
-    cutoff: Place,
-}
-
-impl<'a, 'k> Slots<'a, 'k> {
-    fn enter(&mut self, node: &'a Node, extent: Extent<'k>) {
-        match &node.body {
-            _ if node.was_empty_since(self.cutoff) => {}
-            Body::Leaf(slots) => self.leaf = slots.items()[extent.slots(slots)].iter(),
-            Body::Branch(separators, children) => {
-                let mut within = extent.children(separators);
-                if let Some((first, first_extent)) = within.next() {
-                    self.path.push((children[first + 1..][..within.size_hint().0].iter(), extent.end));
-                    self.enter(&children[first], first_extent);
-                }
-            }
-        }
-    }
-}
-
-impl<'a> Iterator for Slots<'a, '_> {
-    type Item = &'a Slot;
-
-    fn next(&mut self) -> Option<&'a Slot> {
-        loop {
-            if let Some(slot) = self.leaf.next() {
-                return Some(slot);
-            }
-            let (children, end) = self.path.last_mut()?;
-            match children.next() {
-                Some(child) => {
-                    let end = end.filter(|_| children.len() == 0);
-                    self.enter(child, Extent { start: None, end });
-                }
-                None => drop(self.path.pop()),
-            }
-        }
-    }
-}
-
-/// Builds an index from slots that arrive in key order.
-#[derive(Default)]
-pub struct Builder {
-    /// Each full leaf, with the separator after it.
-    leaves: Vec<(Node, Separator)>,
-    open: Vec<Slot>,
-    slots: u64,
-}
-
-impl Builder {
-    pub fn last_key(&self) -> Option<&[u8]> {
-        self.open.last().map(Slot::key)
-    }
-
-    /// The slot's key must be above [`Builder::last_key`].
-    pub fn push(&mut self, slot: Slot) {
-        if self.open.len() == WIDTH_PACKED {
-            let full = std::mem::replace(&mut self.open, Vec::with_capacity(WIDTH_PACKED));
-            let after = separator(full[WIDTH_PACKED - 1].key(), slot.key());
-            self.leaves.push((Node::leaf(full), after));
-        }
-        self.open.push(slot);
-        self.slots += 1;
-    }
-
-    pub fn finish(self) -> KeyIndex {
-        let mut level = self.leaves;
-        level.push((Node::leaf(self.open), Separator::default()));
-        while level.len() > 1 {
-            let parents = level.len().div_ceil(WIDTH_PACKED);
-            let mut rest = level.into_iter();
-            let parent = |left: usize| {
-                let width = rest.len().div_ceil(left);
-                let (children, mut separators): (Vec<_>, Vec<_>) = rest.by_ref().take(width).unzip();
-                let after = separators.pop().expect("every parent gets children");
-                (Node::branch(separators, children), after)
-            };
-            level = (1..=parents).rev().map(parent).collect();
-        }
-        KeyIndex { root: level.remove(0).0, slots: self.slots }
     }
 }
