@@ -17,6 +17,9 @@ pub const READ_RESULT_BYTES_MAX: u64 = 1 << 30;
 /// Covers a key's numbers and framing in any protocol but JSON.
 const FRAMING_BYTES: u64 = 64;
 
+/// A page of up to this many keys gets its room at once.
+const RESERVED_KEYS_MAX: usize = 1024;
+
 /// What returning a key adds to a response.
 pub(super) fn result_bytes(kv: &KeyValue) -> u64 {
     (kv.key().len() + kv.value().len()) as u64 + FRAMING_BYTES
@@ -220,6 +223,9 @@ impl Progress {
         let reached = self.reached.take();
         let extent = selection.unwalked(extent, reached.as_deref());
         let expected = (selection.enough - self.kvs.len()).min(*budget).div_ceil(lent.shard_count);
+        if self.kvs.is_empty() && selection.enough <= RESERVED_KEYS_MAX {
+            self.kvs.reserve_exact(selection.enough);
+        }
         let shards = ShardSet::all(lent.shard_count).iter();
         let mut walks: Vec<_> = shards
             .map(|shard| lent.partition(shard).view(revision).entries(extent, selection.direction, expected))
