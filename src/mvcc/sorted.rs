@@ -13,6 +13,11 @@ pub const WARMED_KEYS: usize = 32;
 
 pub trait Keyed {
     fn key(&self) -> &[u8];
+
+    /// The key's [`fingerprint`], if the item holds it inline.
+    fn fingerprint(&self) -> Option<u8> {
+        None
+    }
 }
 
 impl Keyed for KeyValue {
@@ -51,6 +56,11 @@ fn head(suffix: &[u8]) -> u64 {
 /// Starts loading the items' keys into the cache together, where using them one by one would wait for each in turn.
 pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
     black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
+}
+
+/// Tells most keys with equal heads apart. Its bits are not those that choose a key's shard.
+pub fn fingerprint(key: &[u8]) -> u8 {
+    (xxhash_rust::xxh3::xxh3_64(key) >> 56) as u8
 }
 
 pub fn shared_length(left: &[u8], right: &[u8]) -> usize {
@@ -94,10 +104,17 @@ impl<T: Keyed> Sorted<T> {
         let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
         let low = group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count();
         let ties = self.heads[low..].iter().take_while(|&&head| head == sought).count();
-        if (3..=WARMED_KEYS).contains(&ties) {
-            warm(&self.items[low..low + ties]);
+        let tied = &self.items[low..low + ties];
+        if ties > 1 && tied[0].fingerprint().is_some() {
+            let sought = Some(fingerprint(key));
+            if let Some(at) = tied.iter().position(|item| item.fingerprint() == sought && item.key() == key) {
+                return Ok(low + at);
+            }
         }
-        let found = self.items[low..low + ties].binary_search_by(|item| item.key()[self.prefix.len()..].cmp(suffix));
+        if (3..=WARMED_KEYS).contains(&ties) {
+            warm(tied);
+        }
+        let found = tied.binary_search_by(|item| item.key()[self.prefix.len()..].cmp(suffix));
         found.map(|at| low + at).map_err(|at| low + at)
     }
 

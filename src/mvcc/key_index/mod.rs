@@ -9,7 +9,7 @@ pub use builder::Builder;
 pub use walk::Direction;
 
 use super::history::{FORGOTTEN, Place};
-use super::sorted::{Keyed, Sorted, shared_length, warm};
+use super::sorted::{Keyed, Sorted, fingerprint, shared_length, warm};
 use crate::api::KeyValue;
 
 /// The most slots in a leaf, and children of a branch. Tests use small nodes to get deep trees from few keys.
@@ -23,21 +23,26 @@ const BYTES_PER_SLOT: u64 = 32;
 
 pub struct Slot {
     pub kv: KeyValue,
-    /// The place of the key's last change, shifted left, and whether the key is live: counting reads no `kv`.
-    place_and_live: u64,
+    /// What searching and counting need without reading `kv`. From the top: the place of the key's last change, whether
+    /// the key is live, and its fingerprint.
+    summary: u64,
 }
+
+const LIVE: u64 = 1 << 8;
+const PLACE_SHIFT: u32 = 9;
 
 impl Slot {
     pub fn new(kv: KeyValue, place: Place) -> Self {
-        Self { place_and_live: place << 1 | u64::from(!kv.is_deletion()), kv }
+        let live = if kv.is_deletion() { 0 } else { LIVE };
+        Self { summary: place << PLACE_SHIFT | live | u64::from(fingerprint(kv.key())), kv }
     }
 
     pub fn place(&self) -> Place {
-        self.place_and_live >> 1
+        self.summary >> PLACE_SHIFT
     }
 
     pub fn is_live(&self) -> bool {
-        self.place_and_live & 1 == 1
+        self.summary & LIVE != 0
     }
 
     pub fn live(&self) -> Option<&KeyValue> {
@@ -48,6 +53,10 @@ impl Slot {
 impl Keyed for Slot {
     fn key(&self) -> &[u8] {
         self.kv.key()
+    }
+
+    fn fingerprint(&self) -> Option<u8> {
+        Some(self.summary as u8)
     }
 }
 
