@@ -69,6 +69,7 @@ errors! {
     NoSpace = 30, ResourceExhausted, "etcdserver: mvcc: database space exceeded";
     TooManyRequests = 31, ResourceExhausted, "etcdserver: too many requests";
     ResponseTooLarge = 32, ResourceExhausted, "flotilla: response is too large; set a limit or stream the range";
+    TooManyKeysRead = 39, ResourceExhausted, "flotilla: the transaction reads too many keys; narrow its ranges and compares";
     LeaseExists = 40, FailedPrecondition, "etcdserver: lease already exists";
     NotPrimary = 41, FailedPrecondition, "etcdserver: not leader";
     BadTransferee = 42, FailedPrecondition, "etcdserver: bad leader transferee";

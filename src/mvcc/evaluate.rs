@@ -4,10 +4,11 @@ use std::ops::DerefMut;
 
 use bytes::Bytes;
 
+use super::allowance::Allowance;
 use super::lent::shards_of_span;
 use super::partition::Writer;
 use super::range::read_range;
-use super::rehearse::{Rehearsal, Setting, WRITE_RESULT_BYTES_MAX};
+use super::rehearse::{Rehearsal, Setting};
 use super::{Effect, Lent, NEWEST, Partition};
 use crate::api::{Delete, DeleteResult, Error, KeyValue, LeaseId, Op, OpResult, Put, Revision};
 use crate::types::{ShardId, ShardSet};
@@ -35,7 +36,7 @@ pub fn evaluate<P: DerefMut<Target = Partition>>(
 ) -> Result<OpResult, Error> {
     let lease_exists = &|lease| context.lease_exists(lease);
     let setting = Setting { seen: NEWEST, present: context.newest(), compacted: context.compacted(), lease_exists };
-    let mut rehearsal = Rehearsal::new(lent, setting, WRITE_RESULT_BYTES_MAX);
+    let mut rehearsal = Rehearsal::new(lent, setting, Allowance::WRITE);
     let mut result = rehearsal.op(op)?;
     let written = rehearsal.written;
     if !written.is_empty() {
@@ -58,7 +59,8 @@ impl<P: DerefMut<Target = Partition>> Performance<'_, '_, P> {
         match (op, result) {
             (Op::Range(range), OpResult::Range(result)) => {
                 if self.writer.sub_revision > 0 && range.revision.0 <= 0 {
-                    *result = read_range(range, self.lent, NEWEST, &mut { u64::MAX }).expect("the present is held");
+                    *result =
+                        read_range(range, self.lent, NEWEST, &mut { Allowance::ENDLESS }).expect("the present is held");
                 }
             }
             (Op::Put(put), OpResult::Put(result)) => result.prev_kv = self.put(put),

@@ -19,19 +19,7 @@ impl Ord for Entry {
     }
 }
 
-impl PartialOrd for Entry {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Entry {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Entry {}
+order_by_cmp!(Entry);
 
 #[derive(Default)]
 pub struct LeaseIndex(BTreeSet<Entry>);

@@ -3,6 +3,26 @@
 //! A partition has three indexes, which share each version's one allocation: the key index holds every key's newest
 //! version, the history holds the changes in revision order, and the lease index holds the keys of each lease.
 
+/// Derives the other comparisons of a type from its [`Ord`].
+macro_rules! order_by_cmp {
+    ($name:ty) => {
+        impl PartialOrd for $name {
+            fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.cmp(other).is_eq()
+            }
+        }
+
+        impl Eq for $name {}
+    };
+}
+
+mod allowance;
 mod changes;
 mod dump;
 mod evaluate;
@@ -18,19 +38,21 @@ mod partition;
 mod range;
 mod rehearse;
 mod reshard;
+mod selection;
 mod sorted;
 #[cfg(test)]
 mod tests;
 mod validate;
 
+pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
 pub use changes::{Changed, Order};
 pub use dump::{Dump, Loader};
 pub use evaluate::{Context, evaluate};
 pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
-pub use range::{READ_RESULT_BYTES_MAX, Scan};
-pub use rehearse::{WRITE_RESULT_BYTES_MAX, read};
+pub use range::Scan;
+pub use rehearse::read;
 pub use reshard::reshard;
 pub use validate::validate;
 

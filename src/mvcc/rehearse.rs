@@ -2,20 +2,20 @@
 //! the shards that will be written and answers the reads. For a read-only operation it is the only pass.
 
 use std::cmp::Ordering;
+use std::convert::identity;
 use std::ops::Deref;
 
+use itertools::Itertools;
+
+use super::allowance::{Allowance, FRAMING_BYTES, result_bytes};
 use super::partition::extent_of;
-use super::range::{READ_RESULT_BYTES_MAX, asked_revision, read_range, result_bytes, spend};
+use super::range::{asked_revision, read_range};
 use super::{Lent, Partition};
 use crate::api::{
     Add, AddResult, Compare, CompareOperator, CompareTarget, Delete, DeleteResult, Error, KeyValue, LeaseId, Op,
-    OpResult, Put, PutResult, Range, Revision, Stamp, Txn, TxnResult, TxnStep,
+    OpResult, Put, PutResult, Range, RangeResult, Revision, Stamp, Txn, TxnResult, TxnStep,
 };
-use crate::types::ShardSet;
-
-/// The most that an operation which may write can return, measured on the state before it. It is lower than a read's
-/// limit because the result may have to be copied to the node that forwarded the request.
-pub const WRITE_RESULT_BYTES_MAX: u64 = 512 << 20;
+use crate::types::{ShardId, ShardSet};
 
 /// Answers a read-only operation as of `present`, though the partitions may hold later revisions.
 pub fn read<P: Deref<Target = Partition>>(
@@ -27,7 +27,7 @@ pub fn read<P: Deref<Target = Partition>>(
     debug_assert!(op.is_read_only());
     lent.check_held(present)?;
     let setting = Setting { seen: present, present, compacted, lease_exists: &|_| false };
-    Rehearsal::new(lent, setting, READ_RESULT_BYTES_MAX).op(op)
+    Rehearsal::new(lent, setting, Allowance::READ).op(op)
 }
 
 pub(super) struct Setting<'a> {
@@ -42,29 +42,61 @@ pub(super) struct Setting<'a> {
 pub(super) struct Rehearsal<'a, P> {
     lent: &'a Lent<'a, P>,
     setting: Setting<'a>,
-    room_bytes: u64,
+    allowance: Allowance,
+    /// At most this many keys have changed so far, and their new versions add at most this much to a result.
+    changed_keys: u64,
+    stored_bytes: u64,
     /// The lowest start of the open-ended deletes so far. Validation lets no other change precede a put of its key.
     deleted_from: Option<&'a [u8]>,
     pub written: ShardSet,
 }
 
 impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
-    pub fn new(lent: &'a Lent<'a, P>, setting: Setting<'a>, room_bytes: u64) -> Self {
-        Self { lent, setting, room_bytes, deleted_from: None, written: ShardSet::EMPTY }
+    pub fn new(lent: &'a Lent<'a, P>, setting: Setting<'a>, allowance: Allowance) -> Self {
+        Self {
+            lent,
+            setting,
+            allowance,
+            changed_keys: 0,
+            stored_bytes: 0,
+            deleted_from: None,
+            written: ShardSet::EMPTY,
+        }
     }
 
     /// The result, but for what writes return and what ranges see of the operation's own changes.
     pub fn op(&mut self, op: &'a Op) -> Result<OpResult, Error> {
         match op {
-            Op::Range(range) => {
-                let asked = asked_revision(range, self.setting.present, self.setting.compacted)?;
-                read_range(range, self.lent, asked.unwrap_or(self.setting.seen), &mut self.room_bytes)
-                    .map(OpResult::Range)
-            }
+            Op::Range(range) => self.range(range).map(OpResult::Range),
             Op::Put(put) => self.put(put).map(|()| OpResult::Put(PutResult::default())),
             Op::Delete(delete) => self.delete(delete).map(|()| OpResult::Delete(DeleteResult::default())),
             Op::Add(add) => self.add(add).map(|value| OpResult::Add(AddResult { value })),
             Op::Txn(txn) => self.txn(txn).map(OpResult::Txn),
+        }
+    }
+
+    fn range(&mut self, range: &Range) -> Result<RangeResult, Error> {
+        let asked = asked_revision(range, self.setting.present, self.setting.compacted)?;
+        if asked.is_some() || self.written.is_empty() {
+            return read_range(range, self.lent, asked.unwrap_or(self.setting.seen), &mut self.allowance);
+        }
+        // It will be read again after the changes. That can return only what they store, and the keys found here
+        // if the limit is raised by as many as they may displace.
+        self.allowance.spend(self.stored_bytes)?;
+        let limit = if range.limit > 0 { range.limit.saturating_add_unsigned(self.changed_keys) } else { 0 };
+        read_range(&Range { limit, ..range.clone() }, self.lent, self.setting.seen, &mut self.allowance)
+    }
+
+    fn note_stored(&mut self, key: &[u8], value_bytes: usize) {
+        self.written.insert(self.lent.shard_of(key));
+        self.changed_keys += 1;
+        self.stored_bytes += (key.len() + value_bytes) as u64 + FRAMING_BYTES;
+    }
+
+    fn note_deleted(&mut self, shard: ShardId, keys: u64) {
+        if keys > 0 {
+            self.written.insert(shard);
+            self.changed_keys += keys;
         }
     }
 
@@ -82,9 +114,10 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
         }
         if put.prev_kv {
             let bytes = self.replaced(&put.key).map_or(0, result_bytes);
-            spend(&mut self.room_bytes, bytes)?;
+            self.allowance.spend(bytes)?;
         }
-        self.written.insert(self.lent.shard_of(&put.key));
+        // A kept value is charged where a range finds it in the state before.
+        self.note_stored(&put.key, put.value.len());
         Ok(())
     }
 
@@ -95,7 +128,7 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
             }
             None => 0,
         };
-        self.written.insert(self.lent.shard_of(&add.key));
+        self.note_stored(&add.key, "-9223372036854775808".len());
         stored.checked_add(add.delta).ok_or(Error::IntegerOverflow)
     }
 
@@ -103,19 +136,21 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
     fn delete(&mut self, delete: &'a Delete) -> Result<(), Error> {
         let Delete { span, prev_kv } = delete;
         if *prev_kv {
-            let mut live = self.lent.live(span, self.setting.seen);
-            live.try_for_each(|kv| spend(&mut self.room_bytes, result_bytes(kv)))?;
+            for kv in self.lent.live(span, self.setting.seen) {
+                self.allowance.visit()?;
+                self.allowance.spend(result_bytes(kv))?;
+            }
         }
         let Some(extent) = extent_of(span) else {
-            if self.lent.get(&span.key, self.setting.seen).is_some() {
-                self.written.insert(self.lent.shard_of(&span.key));
-            }
+            self.note_deleted(
+                self.lent.shard_of(&span.key),
+                self.lent.get(&span.key, self.setting.seen).is_some().into(),
+            );
             return Ok(());
         };
         for shard in ShardSet::all(self.lent.shard_count).iter() {
-            if self.lent.partition(shard).view(self.setting.seen).live(extent, 0).next().is_some() {
-                self.written.insert(shard);
-            }
+            let (live, _) = self.lent.partition(shard).view(self.setting.seen).count(extent, &mut { usize::MAX });
+            self.note_deleted(shard, live);
         }
         if extent.end.is_none() && self.deleted_from.is_none_or(|start| *span.key < *start) {
             self.deleted_from = Some(&span.key);
@@ -124,7 +159,8 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
     }
 
     fn txn(&mut self, txn: &'a Txn) -> Result<TxnResult, Error> {
-        let succeeded = txn.compare.iter().all(|compare| self.holds(compare));
+        let succeeded =
+            txn.compare.iter().map(|compare| self.holds(compare)).process_results(|mut held| held.all(identity))?;
         let ops = if succeeded { &txn.success } else { &txn.failure };
         let mut steps = Vec::with_capacity(ops.len());
         for op in ops {
@@ -140,9 +176,17 @@ impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
         Ok(TxnResult { succeeded, steps })
     }
 
-    fn holds(&self, compare: &Compare) -> bool {
-        let mut live = self.lent.live(&compare.span, self.setting.seen);
-        holds_for(compare, live.next()) && live.all(|kv| holds_for(compare, Some(kv)))
+    /// A span with no keys acts as one missing key.
+    fn holds(&mut self, compare: &Compare) -> Result<bool, Error> {
+        let mut is_empty = true;
+        for kv in self.lent.live(&compare.span, self.setting.seen) {
+            self.allowance.visit()?;
+            if !holds_for(compare, Some(kv)) {
+                return Ok(false);
+            }
+            is_empty = false;
+        }
+        Ok(!is_empty || holds_for(compare, None))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::api::{
     RangeResult, Revision, SortOrder, SortTarget, Span, Stamp, Txn,
 };
 use crate::mvcc::fixture::{Store, delete, put, txn};
-use crate::mvcc::{Dump, Loader, Scan, validate};
+use crate::mvcc::{Dump, Loader, Scan, TXN_VISITS_MAX, validate};
 use crate::types::{ShardSet, Undecodable};
 
 fn over(span: Span) -> Range {
@@ -140,6 +140,37 @@ fn a_result_past_its_limit_is_refused_before_anything_is_written() {
     assert_eq!((store.newest, store.effects.len()), (revision, 0));
     assert!(store.read(&txn(reads(60)), revision).is_ok());
     assert_eq!(store.read(&txn(reads(120)), revision), Err(Error::ResponseTooLarge));
+}
+
+#[test]
+fn the_limit_on_a_result_covers_what_the_transaction_itself_stores_or_uncovers() {
+    let mut store = Store::new(2);
+    let large = || Bytes::from(vec![0; 8 << 20]);
+    let firsts = || vec![Op::Range(Range { limit: 1, ..over(Span::all()) }); 100];
+    assert_eq!(store.execute(&txn([put("b", large())].into_iter().chain(firsts()))), Err(Error::ResponseTooLarge));
+    store.run(txn([put("a", ""), put("b", large())]));
+    assert_eq!(store.execute(&txn([delete(Span::key("a"))].into_iter().chain(firsts()))), Err(Error::ResponseTooLarge));
+    assert!(store.execute(&txn([delete(Span::key("c"))].into_iter().chain(firsts()))).is_ok());
+}
+
+#[test]
+fn a_transaction_that_would_look_at_too_many_keys_is_refused() {
+    let mut store = Store::new(2);
+    for number in 0..TXN_VISITS_MAX / 100 {
+        store.run(put(numbered(number), ""));
+    }
+    let exist = Compare { span: Span::all(), operator: CompareOperator::Greater, target: CompareTarget::Version(0) };
+    let oldest = Range { limit: 1, sort_order: SortOrder::Ascend, sort_target: SortTarget::Mod, ..over(Span::all()) };
+    let reading = |compares, ranges| {
+        Op::Txn(Txn {
+            compare: vec![exist.clone(); compares],
+            success: vec![Op::Range(oldest.clone()); ranges],
+            failure: vec![],
+        })
+    };
+    assert!(store.execute(&reading(50, 50)).is_ok());
+    assert_eq!(store.execute(&reading(50, 51)), Err(Error::TooManyKeysRead));
+    assert_eq!(store.execute(&reading(101, 0)), Err(Error::TooManyKeysRead));
 }
 
 #[test]
