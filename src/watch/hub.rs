@@ -203,7 +203,6 @@ impl Hub {
     pub(super) fn end(&mut self, key: WatcherKey, revision: Revision, notice: Notice) {
         let watcher = self.remove(key);
         self.streams[watcher.stream.0].notify(&watcher, revision, notice, &mut self.ready);
-        self.schedule(watcher.stream);
     }
 
     fn remove(&mut self, key: WatcherKey) -> Watcher {

@@ -18,8 +18,8 @@ const WIDTH_MAX: usize = if cfg!(test) { 12 } else { 64 };
 const WIDTH_MIN: usize = WIDTH_MAX / 4;
 /// How full a node is left when keys arrive in order.
 const WIDTH_PACKED: usize = WIDTH_MAX * 7 / 8;
-/// A slot, its head, and its share of spare capacity and of the nodes.
-const BYTES_PER_SLOT: u64 = 32;
+/// A slot, its head, and its share of spare capacity, of the allocator's rounding and of the nodes.
+const BYTES_PER_SLOT: u64 = 40;
 
 pub struct Slot {
     pub kv: KeyValue,

@@ -243,6 +243,40 @@ fn catching_up_takes_small_steps_and_bounded_memory() {
 }
 
 #[test]
+fn a_watch_from_a_revision_that_the_feed_has_half_read_gets_all_of_it() {
+    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    rig.watch(from(Span::key("idle"), 0));
+    rig.store.run(txn((0..30).map(|number| put(format!("{number}"), ""))));
+    assert!(rig.pump());
+    rig.watch(from(Span::all(), 2));
+    assert_eq!(revisions(&rig.drain()), [2; 30]);
+}
+
+#[test]
+fn a_watch_canceled_inside_a_revision_leaves_nothing_to_the_next() {
+    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    rig.store.run(txn((0..30).map(|number| put(format!("{number}"), ""))));
+    rig.watch(from(Span::all(), 2));
+    assert!(rig.pump());
+    rig.send(WatchRequest::Cancel(WatchId(0)));
+    rig.watch(from(Span::key("7"), 2));
+    rig.expect(["0: Created at 2", "0: Canceled at 2", "1: Created at 2", "1: 7=@2"]);
+}
+
+#[test]
+fn a_notice_is_never_below_an_event_that_came_by_catching_up_ahead_of_the_feed() {
+    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    rig.watch(from(Span::key("idle"), 0));
+    rig.watch(from(Span::key("k"), 1));
+    rig.send(WatchRequest::Progress);
+    for _ in 0..50 {
+        rig.store.run(put("other", ""));
+    }
+    rig.store.run(put("k", "v"));
+    rig.expect(["0: Created at 1", "1: Created at 1", "1: k=v@52", "-1: Progress at 52"]);
+}
+
+#[test]
 fn a_narrow_watch_catches_up_without_reading_the_changes_of_other_keys() {
     let mut rig = Rig::new(Limits { step_work: 100, ..Limits::default() });
     for number in 2..5000 {
