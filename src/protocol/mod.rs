@@ -32,8 +32,8 @@ where
     // Boxed, so that a connection takes only the memory of its own protocol.
     match &first {
         crate::native::MAGIC if !is_for_pages_only => drop(Box::pin(native::serve(service, stream, certificate)).await),
-        HTTP2_PREFACE_START if !is_for_pages_only => drop((service, stream, certificate)),
-        _ => drop((service, stream)),
+        HTTP2_PREFACE_START if !is_for_pages_only => Box::pin(etcd::serve_grpc(service, stream, certificate)).await,
+        _ => Box::pin(etcd::serve_http(service, stream, is_for_pages_only)).await,
     }
 }
 

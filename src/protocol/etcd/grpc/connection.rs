@@ -1,0 +1,257 @@
+//! One HTTP/2 connection: it takes calls, hands them to the store and sends their replies.
+//!
+//! A call that is one request to the store and arrives whole, as nearly all do, costs a slot in a table and no future
+//! or timer of its own.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+use futures::future::{FutureExt, LocalBoxFuture};
+use futures::io::{AsyncRead, AsyncWrite};
+use futures::stream::{FuturesUnordered, StreamExt};
+use h2::{Ping, PingPong, RecvStream};
+use http::header::CONTENT_TYPE;
+use slab::Slab;
+
+use super::responder::{Backlog, Outgoing, Responder};
+use super::socket::CoalescingSocket;
+use super::streams::{Exchange, body_of, poll_data};
+use crate::api::Outcome;
+use crate::metrics::GrpcCall;
+use crate::node::Call;
+use crate::protocol::etcd::STALL_TIMEOUT;
+use crate::protocol::etcd::call::{GRPC_NAMES, Metadata};
+use crate::protocol::etcd::framing::Deframer;
+use crate::protocol::etcd::inbound::{self, message_bytes_max, unless_stalled};
+use crate::protocol::etcd::methods::{Handler, Method, Translation};
+use crate::protocol::etcd::outbound::Chunk;
+use crate::protocol::etcd::services::Answer;
+use crate::protocol::etcd::status::{Code, Status};
+use crate::service::{ReplySink, Service};
+use crate::types::Caller;
+
+/// No new call starts while this much of earlier replies is unread.
+const BACKLOG_BYTES_MAX: u64 = 4 << 20;
+
+/// How often deadlines and the backlog are looked at, while there are any.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+
+/// How often a client must prove that it is still there. A silent watch would otherwise outlive it for ever.
+const PING_INTERVAL: Duration = Duration::from_hours(2);
+
+pub struct Connection<S> {
+    service: Rc<Service>,
+    certificate: Caller,
+    http2: h2::server::Connection<CoalescingSocket<S>, Outgoing>,
+    /// The calls in the store's hands, by tag. A slot stays, emptied, if its call is given up before the reply.
+    submitted: Slab<Option<Submitted>>,
+    inbox: Rc<Inbox>,
+    sink: Rc<dyn ReplySink>,
+    delivered: Vec<(u64, Outcome)>,
+    exchanges: FuturesUnordered<LocalBoxFuture<'static, Option<()>>>,
+    backlog: Rc<Backlog>,
+    /// When the client was last seen to keep up, and how much it had read by then.
+    kept_up: (Instant, u64),
+    next_sweep: Option<LocalBoxFuture<'static, ()>>,
+    client_lost: LocalBoxFuture<'static, ()>,
+}
+
+struct Submitted {
+    responder: Responder,
+    tally: GrpcCall,
+    translation: Translation,
+    is_read_only: bool,
+    deadline: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    replies: RefCell<Vec<(u64, Outcome)>>,
+    waker: RefCell<Option<Waker>>,
+}
+
+impl ReplySink for Inbox {
+    fn deliver(&self, tag: u64, outcome: Outcome) {
+        self.replies.borrow_mut().push((tag, outcome));
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
+    pub fn new(
+        service: Rc<Service>,
+        certificate: Caller,
+        mut http2: h2::server::Connection<CoalescingSocket<S>, Outgoing>,
+    ) -> Self {
+        let inbox = Rc::<Inbox>::default();
+        let pings = http2.ping_pong().expect("only this takes the connection's pings");
+        Self {
+            client_lost: ping_until_silent(Rc::clone(&service), pings).boxed_local(),
+            service,
+            certificate,
+            http2,
+            submitted: Slab::new(),
+            sink: Rc::clone(&inbox) as Rc<dyn ReplySink>,
+            inbox,
+            delivered: Vec::new(),
+            exchanges: FuturesUnordered::new(),
+            backlog: Rc::default(),
+            kept_up: (Instant::now(), 0),
+            next_sweep: None,
+        }
+    }
+
+    pub async fn run(mut self) -> Result<(), h2::Error> {
+        poll_fn(|context| self.turn(context)).await
+    }
+
+    fn turn(&mut self, context: &mut Context<'_>) -> Poll<Result<(), h2::Error>> {
+        self.inbox.waker.take();
+        let now = Instant::now();
+        loop {
+            self.send_replies();
+            while self.has_room() {
+                match self.http2.poll_accept(context) {
+                    Poll::Ready(Some(stream)) => {
+                        let (request, head) = stream?;
+                        self.accept(context, now, request, Responder::new(head));
+                        self.send_replies();
+                    }
+                    Poll::Ready(None) => return Poll::Ready(Ok(())),
+                    Poll::Pending => break,
+                }
+            }
+            let was_full = !self.has_room();
+            while let Poll::Ready(Some(_)) = self.exchanges.poll_next_unpin(context) {}
+            if self.poll_sweep(context, now).is_ready() || self.client_lost.poll_unpin(context).is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            if self.http2.poll_closed(context)?.is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            // Writing may have made room for calls that h2 holds, and nothing else would wake us for those.
+            if !(was_full && self.has_room()) && self.inbox.replies.borrow().is_empty() {
+                self.inbox.waker.replace(Some(context.waker().clone()));
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// h2 stops counting a stream once it is reset, though the store may still hold its request.
+    fn has_room(&self) -> bool {
+        self.submitted.len() + self.exchanges.len() < self.service.limits().streams_per_connection_max as usize
+            && self.backlog.bytes() < BACKLOG_BYTES_MAX
+    }
+
+    fn accept(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        request: http::Request<RecvStream>,
+        responder: Responder,
+    ) {
+        let (head, mut body) = request.into_parts();
+        if !head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+            let body = body_of(Rc::clone(&self.service), body);
+            return self.exchanges.push(self.exchange(responder).serve_web(head, body).boxed_local());
+        }
+        let (method, metadata) = match identify(&head, &self.certificate) {
+            Ok(call) => call,
+            Err(status) => return responder.finish(Err(status)).unwrap_or_default(),
+        };
+        let mut deframer = Deframer::new(message_bytes_max(&self.service));
+        if let Handler::Direct(translation) = method.handler
+            && let Poll::Ready(Some(Ok(data))) = poll_data(&self.service, &mut body, context)
+        {
+            deframer.push(data);
+            if let Some(message) = deframer.next_message().transpose() {
+                let tally = method.count_start(&self.service);
+                let deadline = metadata.timeout.map(|timeout| now + timeout);
+                let call = Submitted { responder, tally, translation, is_read_only: false, deadline };
+                return self.submit(call, metadata, message.map_err(Status::from));
+            }
+        }
+        let body = body_of(Rc::clone(&self.service), body);
+        let replies = method.open(&self.service, metadata, inbound::messages(Rc::clone(&self.service), body, deframer));
+        self.exchanges.push(self.exchange(responder).serve_call(method, replies).boxed_local());
+    }
+
+    fn exchange(&self, responder: Responder) -> Exchange {
+        Exchange { service: Rc::clone(&self.service), backlog: Rc::clone(&self.backlog), responder }
+    }
+
+    fn submit(&mut self, call: Submitted, metadata: Metadata, message: Result<Bytes, Status>) {
+        match metadata.admit(&self.service).and_then(|()| call.translation.decode(&self.service, message?)) {
+            Ok(request) => {
+                let tag = self.submitted.insert(Some(Submitted { is_read_only: request.is_read_only(), ..call }));
+                self.service.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
+            }
+            Err(status) => call.finish(&self.backlog, Err(status)),
+        }
+    }
+
+    fn send_replies(&mut self) {
+        std::mem::swap(&mut self.delivered, &mut self.inbox.replies.borrow_mut());
+        for (tag, outcome) in self.delivered.drain(..) {
+            let Some(call) = self.submitted.remove(tag as usize) else { continue };
+            let chunk = outcome.map_err(Status::from).and_then(|reply| {
+                (call.translation.encode)(Answer { service: &self.service, reply, is_read_only: call.is_read_only })
+            });
+            self.service.metrics().grpc_sent(chunk.as_ref().map_or(0, Chunk::remaining));
+            call.finish(&self.backlog, chunk);
+        }
+    }
+
+    /// Ends the calls whose deadlines have passed. Ready if the client has stopped reading its replies.
+    fn poll_sweep(&mut self, context: &mut Context<'_>, now: Instant) -> Poll<()> {
+        if self.backlog.bytes() == 0 || self.next_sweep.is_none() || self.backlog.left_bytes_total() != self.kept_up.1 {
+            self.kept_up = (now, self.backlog.left_bytes_total());
+        }
+        while self.next_sweep.is_some() || !self.submitted.is_empty() || self.backlog.bytes() > 0 {
+            let sweep = self.next_sweep.get_or_insert_with(|| self.service.sleep(SWEEP_INTERVAL).boxed_local());
+            std::task::ready!(sweep.poll_unpin(context));
+            self.next_sweep = None;
+            if now - self.kept_up.0 > STALL_TIMEOUT {
+                return Poll::Ready(());
+            }
+            for (_, slot) in &mut self.submitted {
+                if let Some(late) = slot.take_if(|call| call.deadline.is_some_and(|deadline| deadline <= now)) {
+                    late.finish(&self.backlog, Err(Status::DEADLINE_EXCEEDED));
+                }
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Submitted {
+    fn finish(mut self, backlog: &Rc<Backlog>, reply: Result<Chunk, Status>) {
+        let number = Status::number_of(&reply);
+        let ending = reply.map(|chunk| self.responder.send(chunk, Some(backlog)).unwrap_or_default());
+        // A call that the client has reset counts as canceled.
+        if self.responder.finish(ending).is_some() {
+            self.tally.finish(number);
+        }
+    }
+}
+
+fn identify(head: &http::request::Parts, certificate: &Caller) -> Result<(&'static Method, Metadata), Status> {
+    let path = head.uri.path();
+    let unknown = || Status::new(Code::Unimplemented, format_args!("unknown method {path:.200}"));
+    Ok((Method::at_grpc_path(path).ok_or_else(unknown)?, Metadata::parse(&head.headers, &GRPC_NAMES, certificate)?))
+}
+
+async fn ping_until_silent(service: Rc<Service>, mut pings: PingPong) {
+    loop {
+        service.sleep(PING_INTERVAL).await;
+        if !matches!(unless_stalled(&service, pings.ping(Ping::opaque())).await, Some(Ok(_))) {
+            return;
+        }
+    }
+}

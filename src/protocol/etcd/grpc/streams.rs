@@ -1,0 +1,104 @@
+//! The calls that need a future of their own: streams, requests that arrive in pieces, and plain HTTP.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use futures::stream::{self, StreamExt};
+use h2::RecvStream;
+use http::request::Parts;
+
+use super::responder::{Backlog, Responder};
+use crate::protocol::etcd::inbound::{Body, unless_stalled};
+use crate::protocol::etcd::methods::{Handler, Method};
+use crate::protocol::etcd::outbound::{Chunk, Replies};
+use crate::protocol::etcd::status::{Code, Status};
+use crate::protocol::etcd::web;
+use crate::service::Service;
+
+const BROKEN: Status = Status::fixed(Code::Unavailable, "flotilla: the request's stream broke");
+
+/// The stream's next bytes. Taking them lets the client send more.
+pub fn poll_data(
+    service: &Service,
+    body: &mut RecvStream,
+    context: &mut Context<'_>,
+) -> Poll<Option<Result<Bytes, Status>>> {
+    Poll::Ready(ready!(body.poll_data(context)).map(|data| {
+        let data = data.or(Err(BROKEN))?;
+        body.flow_control().release_capacity(data.len()).or(Err(BROKEN))?;
+        service.metrics().grpc_received(data.len());
+        Ok(data)
+    }))
+}
+
+pub fn body_of(service: Rc<Service>, mut body: RecvStream) -> Body {
+    stream::poll_fn(move |context| poll_data(&service, &mut body, context)).boxed_local()
+}
+
+/// One stream's share of its connection.
+pub struct Exchange {
+    pub service: Rc<Service>,
+    pub backlog: Rc<Backlog>,
+    pub responder: Responder,
+}
+
+impl Exchange {
+    pub async fn serve_call(mut self, method: &Method, mut replies: Replies) -> Option<()> {
+        let ending = loop {
+            match self.next_reply(&mut replies).await? {
+                Some(Ok(chunk)) => {
+                    self.service.metrics().grpc_sent(chunk.remaining());
+                    self.send(chunk, Some(method)).await?;
+                }
+                Some(Err(status)) => break Err(status),
+                None => break Ok(()),
+            }
+        };
+        self.responder.finish(ending)
+    }
+
+    /// Over TLS, HTTP clients choose HTTP/2 for the gateway and the pages too.
+    pub async fn serve_web(mut self, head: Parts, body: Body) -> Option<()> {
+        let service = Rc::clone(&self.service);
+        let mut answering = Box::pin(web::respond(&service, head, body, false));
+        let (head, content) = self.unless_canceled(|context| answering.as_mut().poll(context)).await?.into_parts();
+        self.responder.begin(http::Response::from_parts(head, ()))?;
+        match content {
+            web::Content::Whole(chunk) => self.send(chunk?, None).await?,
+            web::Content::Streamed(method, mut replies) => {
+                while let Some(chunk) = self.next_reply(&mut replies).await? {
+                    self.send(chunk.ok()?, Some(method)).await?;
+                }
+            }
+        }
+        self.responder.end()
+    }
+
+    async fn next_reply(&mut self, replies: &mut Replies) -> Option<Option<Result<Chunk, Status>>> {
+        self.unless_canceled(|context| replies.poll_next_unpin(context)).await
+    }
+
+    async fn unless_canceled<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Option<T> {
+        poll_fn(|context| match self.responder.poll_canceled(context) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending => poll(context).map(Some),
+        })
+        .await
+    }
+
+    /// Sends a chunk and, if more may follow, waits until the client has room for more.
+    async fn send(&mut self, chunk: Chunk, method: Option<&Method>) -> Option<()> {
+        let Some(method) = method.filter(|method| method.streams_replies()) else {
+            return self.responder.send(chunk, Some(&self.backlog));
+        };
+        self.responder.send(chunk, None)?;
+        let room = poll_fn(|context| self.responder.poll_room(context));
+        match method.handler {
+            // A watcher may be slow for as long as it likes, but a backup or a range holds history or budget.
+            Handler::BidiStream(_) => room.await,
+            _ => unless_stalled(&self.service, room).await?,
+        }
+    }
+}

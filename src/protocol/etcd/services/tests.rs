@@ -1,0 +1,86 @@
+//! The hand-written parts of the KV codec, against the code generated from the schema.
+
+use fastrand::Rng;
+use prost::Message;
+
+use super::kv_replies::OpReply;
+use super::{header, kv};
+use crate::api::{
+    ClusterId, Error, Header, KeyValue, LeaseId, MemberId, OpResult, RangeResult, Request, Revision, Stamp,
+    TXN_DEPTH_MAX, Term,
+};
+use crate::protocol::etcd::methods::{Handler, METHODS};
+use crate::protocol::etcd::outbound::Fields;
+use crate::protocol::etcd::proto::{self, request_op};
+use crate::protocol::etcd::status::Code;
+use crate::protocol::etcd::tests::{damaged, random_bytes};
+
+/// Of every length that a varint has, 0 and negative ones too.
+fn random_number(rng: &mut Rng) -> i64 {
+    rng.u64(..).unbounded_shr(rng.u32(..=64)).cast_signed()
+}
+
+#[test]
+fn a_range_reply_has_the_bytes_that_prost_would_write() {
+    for seed in 0..1000 {
+        let rng = &mut Rng::with_seed(seed);
+        let [cluster, member, revision, term, count] = std::array::from_fn(|_| random_number(rng));
+        let ours = Header {
+            cluster: ClusterId(cluster.cast_unsigned()),
+            member: MemberId(member.cast_unsigned()),
+            revision: Revision(revision),
+            term: Term(term.cast_unsigned()),
+        };
+        let mut expected = proto::RangeResponse { header: header(ours), kvs: Vec::new(), more: rng.bool(), count };
+        let mut result = RangeResult { kvs: Vec::new(), more: expected.more, count };
+        for _ in 0..rng.usize(..4) {
+            let (key, value) = (random_bytes(rng, 3), random_bytes(rng, 200));
+            let [create_revision, mod_revision, version, lease] = std::array::from_fn(|_| random_number(rng));
+            let (created, modified) = (Revision(create_revision), Revision(mod_revision));
+            let stamp = Stamp { create_revision: created, mod_revision: modified, version, lease: LeaseId(lease) };
+            result.kvs.push(KeyValue::new(&key, &value, stamp));
+            expected.kvs.push(proto::KeyValue { key, create_revision, mod_revision, version, value, lease });
+        }
+        let (result, mut written) = (OpResult::Range(result), Vec::new());
+        OpReply::new(ours, &result).write(&mut written);
+        assert_eq!(written, expected.encode_to_vec(), "seed {seed}");
+        assert_eq!(OpReply::new(ours, &result).length(), written.len(), "seed {seed}");
+    }
+}
+
+fn nested(depth: usize) -> proto::TxnRequest {
+    let op = |request| vec![proto::RequestOp { request: Some(request) }];
+    let put = proto::PutRequest { key: "key".into(), value: "value".into(), ..Default::default() };
+    let compare = vec![proto::Compare { key: "key".into(), ..Default::default() }];
+    let innermost =
+        proto::TxnRequest { compare, success: op(request_op::Request::RequestPut(put)), failure: Vec::new() };
+    (1..depth).fold(innermost, |inner, _| proto::TxnRequest {
+        failure: op(request_op::Request::RequestTxn(inner)),
+        ..Default::default()
+    })
+}
+
+#[test]
+fn transactions_nest_to_the_limit_and_no_further() {
+    let decode = |depth| kv::txn(nested(depth).encode_to_vec().into());
+    assert!(matches!(decode(TXN_DEPTH_MAX), Ok(Request::Kv(op)) if op.may_store()));
+    assert_eq!(decode(TXN_DEPTH_MAX + 1), Err(Error::TooManyOps.into()));
+}
+
+#[test]
+fn damaged_requests_are_refused_as_the_clients_fault() {
+    let valid = nested(3).encode_to_vec();
+    for seed in 0..2000 {
+        let message = damaged(&mut Rng::with_seed(seed), &valid);
+        if kv::txn(message.clone()).is_ok() {
+            assert!(proto::TxnRequest::decode(message.clone()).is_ok(), "seed {seed}");
+        }
+        for method in METHODS {
+            if let Handler::Direct(translation) = method.handler
+                && let Err(status) = (translation.parse)(message.clone())
+            {
+                assert!(matches!(status.code, Code::Internal | Code::InvalidArgument), "seed {seed}: {status:?}");
+            }
+        }
+    }
+}
