@@ -18,10 +18,8 @@ finish() {
 }
 trap finish EXIT
 
-generate=(flatc --gen-object-api --gen-onefile --gen-all)
-"${generate[@]}" --go --go-namespace schema -o go/schema "$root/schema/flotilla.fbs"
-"${generate[@]}" --python -o python "$root/schema/flotilla.fbs"
-go -C go vet .
+./generate.sh
+go -C go vet ./...
 go -C go build -o "$work/example" .
 python3 -m pip install --quiet --disable-pip-version-check --root-user-action ignore --target "$work/python" \
     --requirement python/requirements.txt

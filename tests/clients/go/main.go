@@ -18,6 +18,7 @@ import (
 	"strings"
 	"time"
 
+	"flotilla/example/native"
 	"flotilla/example/schema"
 )
 
@@ -35,7 +36,7 @@ func expect(holds bool, otherwise any) {
 }
 
 func tour(wire io.ReadWriter, session uint64) {
-	client := must(Greet(wire, session))
+	client := must(native.Greet(wire, session))
 	expect(client.Info.ShardCount > 0, client.Info)
 
 	revision := must(client.Put("greeting", "hello"))
@@ -51,7 +52,7 @@ func tour(wire io.ReadWriter, session uint64) {
 	expect(err == nil, err)
 	expect(slices.Equal(values, []string{"hello", "bye"}), values)
 
-	var failure *Failure
+	var failure *native.Failure
 	_, err = client.Get("")
 	expect(errors.As(err, &failure) && failure.Code == codeEmptyKey && !failure.OutcomeUnknown, err)
 }
@@ -73,7 +74,7 @@ func checkGolden(path string) {
 		name, frame, _ := strings.Cut(strings.TrimSpace(line), " ")
 		golden[name] = frame
 	}
-	answers := []byte(preface)
+	answers := []byte(native.Preface)
 	for _, name := range []string{"info", "put", "get", "txn", "created", "events", "failure"} {
 		answers = append(answers, must(hex.DecodeString(golden["server."+name]))...)
 	}

@@ -1,4 +1,5 @@
-package main
+// Package native is a small client of Flotilla's native protocol.
+package native
 
 import (
 	"encoding/binary"
@@ -12,7 +13,8 @@ import (
 )
 
 const (
-	preface       = "FLOT\x01\x00\x00\x00"
+	// Preface is the first bytes that each side sends.
+	Preface       = "FLOT\x01\x00\x00\x00"
 	headerBytes   = 16
 	replyBytesMax = 256 << 20
 
@@ -41,14 +43,14 @@ type Client struct {
 
 // Greet does the handshake. The session must be random.
 func Greet(wire io.ReadWriter, session uint64) (*Client, error) {
-	answer := make([]byte, len(preface))
-	if _, err := io.WriteString(wire, preface); err != nil {
+	answer := make([]byte, len(Preface))
+	if _, err := io.WriteString(wire, Preface); err != nil {
 		return nil, err
 	}
 	if _, err := io.ReadFull(wire, answer); err != nil {
 		return nil, err
 	}
-	if string(answer) != preface {
+	if string(answer) != Preface {
 		return nil, fmt.Errorf("the server's preface is %q", answer)
 	}
 	client := &Client{wire: wire, session: session}
@@ -101,11 +103,15 @@ func pack(table func(*flatbuffers.Builder) flatbuffers.UOffsetT) []byte {
 	return builder.FinishedBytes()
 }
 
-func (client *Client) call(request *schema.RequestT, isWrite bool) (*schema.ReplyT, error) {
+// write numbers the request, so that it would apply once if it were sent again.
+func (client *Client) write(request *schema.RequestT) (*schema.ReplyT, error) {
+	request.Once = &schema.OnceT{Session: client.session, Call: client.lastID + 1, DoneBelow: client.lastID + 1}
+	return client.Call(request)
+}
+
+// Call sends any request as it is, and waits for its reply.
+func (client *Client) Call(request *schema.RequestT) (*schema.ReplyT, error) {
 	client.lastID++
-	if isWrite {
-		request.Once = &schema.OnceT{Session: client.session, Call: client.lastID, DoneBelow: client.lastID}
-	}
 	if err := client.send(kindRequest, pack(request.Pack)); err != nil {
 		return nil, err
 	}
@@ -116,17 +122,18 @@ func (client *Client) call(request *schema.RequestT, isWrite bool) (*schema.Repl
 	return schema.GetRootAsReply(body, 0).UnPack(), nil
 }
 
-func requestOf(kind schema.RequestBody, body any) *schema.RequestT {
+// RequestOf wraps a body, such as a *schema.PutT.
+func RequestOf(kind schema.RequestBody, body any) *schema.RequestT {
 	return &schema.RequestT{Body: &schema.RequestBodyT{Type: kind, Value: body}}
 }
 
 func putRequest(key, value string) *schema.RequestT {
-	return requestOf(schema.RequestBodyPut, &schema.PutT{Key: []byte(key), Value: []byte(value)})
+	return RequestOf(schema.RequestBodyPut, &schema.PutT{Key: []byte(key), Value: []byte(value)})
 }
 
 // Put gives the revision of the write.
 func (client *Client) Put(key, value string) (int64, error) {
-	reply, err := client.call(putRequest(key, value), true)
+	reply, err := client.write(putRequest(key, value))
 	if err != nil {
 		return 0, err
 	}
@@ -135,7 +142,7 @@ func (client *Client) Put(key, value string) (int64, error) {
 
 // Get gives no key if it is missing, and otherwise one.
 func (client *Client) Get(key string) ([]*schema.KeyValueT, error) {
-	reply, err := client.call(requestOf(schema.RequestBodyRangeRequest, &schema.RangeRequestT{Key: []byte(key)}), false)
+	reply, err := client.Call(RequestOf(schema.RequestBodyRangeRequest, &schema.RangeRequestT{Key: []byte(key)}))
 	if err != nil {
 		return nil, err
 	}
@@ -148,7 +155,7 @@ func (client *Client) Swap(key, expected, next string) (bool, error) {
 		Compare: []*schema.CompareT{{Key: []byte(key), Target: schema.CompareTargetValue, Value: []byte(expected)}},
 		Success: []*schema.RequestT{putRequest(key, next)},
 	}
-	reply, err := client.call(requestOf(schema.RequestBodyTxn, txn), true)
+	reply, err := client.write(RequestOf(schema.RequestBodyTxn, txn))
 	if err != nil {
 		return false, err
 	}
