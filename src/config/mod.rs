@@ -26,11 +26,11 @@ pub use security::{KeyPairFiles, TlsOptions};
 
 use self::flags::{CompactionMode, Flags};
 use self::sources::Given;
-use crate::node::{AutoCompaction, Settings};
+use crate::node::{self, AutoCompaction, Settings};
 use crate::{service, watch};
 
 /// The rest of the memory is for logs, snapshots in transit and clients' buffers.
-const QUOTA_SHARE_OF_MEMORY: u64 = 3;
+pub const QUOTA_SHARE_OF_MEMORY: u64 = 3;
 const HEARTBEATS_PER_ELECTION_MIN: u32 = 5;
 
 pub struct Config {
@@ -193,7 +193,11 @@ fn settings(flags: &Flags, memory_bytes: u64) -> anyhow::Result<Settings> {
             .corrupt_check_time
             .filter(|time| !time.is_zero())
             .unwrap_or(default.hash_check_interval),
-        ..default
+        limits: node::Limits {
+            backlog_bytes_max: default.limits.backlog_bytes_max.min((memory_bytes / 16) as usize),
+            retained_log_bytes: default.limits.retained_log_bytes.min((memory_bytes / 16) as usize),
+            ..default.limits
+        },
     })
 }
 
