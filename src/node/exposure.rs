@@ -58,7 +58,7 @@ impl Drop for Pin {
 
 impl Node {
     /// The exposed position, if this node may serve it.
-    pub(super) fn served(&self) -> Option<Position> {
+    pub fn served(&self) -> Option<Position> {
         self.is_serving.load(Acquire).then(|| self.exposed.load())
     }
 
@@ -190,6 +190,9 @@ impl Node {
     pub(super) fn expose_cut(&self, cut: Position) -> Meta {
         let mut exposure = self.exposure.lock();
         self.expose(&mut exposure, cut);
+        // A quorum took `Begin` in this life of the process, so the cut is not behind anything shown in an earlier one.
+        exposure.is_confirmed = true;
+        self.update_serving(&exposure);
         exposure.meta.clone()
     }
 

@@ -1,0 +1,154 @@
+//! Requests on keys: spelled out for stories, and drawn at random for seeded runs.
+
+use bytes::Bytes;
+use fastrand::Rng;
+
+use crate::api::{
+    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Revision, SortOrder, Span, Txn,
+};
+
+pub fn put(key: impl Into<Bytes>, value: impl Into<Bytes>) -> Op {
+    put_leased(key, value, LeaseId::NONE)
+}
+
+pub fn put_leased(key: impl Into<Bytes>, value: impl Into<Bytes>, lease: LeaseId) -> Op {
+    Op::Put(Put { key: key.into(), value: value.into(), lease, ..Put::default() })
+}
+
+pub fn get(span: Span) -> Op {
+    Op::Range(Range { span, ..Range::default() })
+}
+
+pub fn delete(span: Span) -> Op {
+    Op::Delete(Delete { span, prev_kv: true })
+}
+
+pub fn add(key: impl Into<Bytes>, delta: i64) -> Op {
+    Op::Add(Add { key: key.into(), delta })
+}
+
+/// Runs `success` if the key was last changed at `revision`, and otherwise reads it.
+pub fn if_unchanged(key: impl Into<Bytes>, revision: Revision, success: Vec<Op>) -> Op {
+    let span = Span::key(key);
+    let compare =
+        Compare { span: span.clone(), operator: CompareOperator::Equal, target: CompareTarget::Mod(revision) };
+    Op::Txn(Txn { compare: vec![compare], success, failure: vec![get(span)] })
+}
+
+/// Draws operations on few keys, so that they conflict. Every value is unique, so each names the call that wrote it.
+pub struct Requests {
+    pub rng: Rng,
+    pub key_count: usize,
+    pub value_bytes_max: usize,
+    /// The newest revision that a client has been told of.
+    pub seen: Revision,
+    /// The leases that clients have been granted, newest last. Some have ended.
+    pub leases: Vec<LeaseId>,
+    values: u64,
+}
+
+impl Requests {
+    pub fn new(rng: Rng, key_count: usize, value_bytes_max: usize) -> Self {
+        Self { rng, key_count, value_bytes_max, seen: Revision::FIRST, leases: Vec::new(), values: 0 }
+    }
+
+    pub fn one_in(&mut self, count: u32) -> bool {
+        self.rng.u32(..count) == 0
+    }
+
+    fn key_at(number: usize) -> Bytes {
+        format!("k{number:02}").into()
+    }
+
+    fn key(&mut self) -> Bytes {
+        Self::key_at(self.rng.usize(..self.key_count))
+    }
+
+    pub fn span(&mut self) -> Span {
+        let first = self.rng.usize(..self.key_count);
+        match self.rng.u8(..4) {
+            0 => Span::all(),
+            1 => Span::between(Self::key_at(first), Self::key_at(first + self.rng.usize(1..5))),
+            _ => Span::key(Self::key_at(first)),
+        }
+    }
+
+    /// A revision a little before the newest seen, or seldom after it.
+    pub fn revision(&mut self) -> Revision {
+        Revision((self.seen.0 + self.rng.i64(-12..=1)).max(1))
+    }
+
+    pub fn lease(&mut self) -> Option<LeaseId> {
+        self.rng.choice(&self.leases[self.leases.len().saturating_sub(3)..]).copied()
+    }
+
+    fn put(&mut self, key: Bytes) -> Op {
+        self.values += 1;
+        let mut value = format!("v{}", self.values).into_bytes();
+        if self.one_in(8) {
+            value.extend(vec![b'.'; self.rng.usize(..=self.value_bytes_max)]);
+        }
+        let lease = self.lease().filter(|_| self.one_in(4));
+        let ignore_lease = lease.is_none() && self.one_in(16);
+        let (lease, prev_kv) = (lease.unwrap_or(LeaseId::NONE), self.rng.bool());
+        Op::Put(Put { key, value: value.into(), lease, prev_kv, ignore_lease, ignore_value: false })
+    }
+
+    fn range(&mut self) -> Range {
+        Range {
+            span: self.span(),
+            revision: if self.one_in(4) { self.revision() } else { Revision(0) },
+            limit: if self.one_in(4) { self.rng.i64(1..4) } else { 0 },
+            sort_order: if self.one_in(8) { SortOrder::Descend } else { SortOrder::None },
+            count_only: self.one_in(16),
+            ..Range::default()
+        }
+    }
+
+    fn compare(&mut self) -> Compare {
+        let operator = if self.one_in(3) { CompareOperator::Greater } else { CompareOperator::Less };
+        Compare { span: self.span(), operator, target: CompareTarget::Mod(self.revision()) }
+    }
+
+    /// Changes each key at most once, as a transaction must.
+    fn branch(&mut self) -> Vec<Op> {
+        let (first, count) = (self.rng.usize(..self.key_count), self.rng.usize(..=self.key_count.min(4)));
+        let step = |offset| {
+            let key = Self::key_at((first + offset) % self.key_count);
+            match self.rng.u8(..6) {
+                0 => Op::Range(self.range()),
+                1 => delete(Span::key(key)),
+                _ => self.put(key),
+            }
+        };
+        (0..count).map(step).collect()
+    }
+
+    pub fn write(&mut self) -> Op {
+        match self.rng.u8(..16) {
+            0..=5 => {
+                let key = self.key();
+                self.put(key)
+            }
+            6 => delete(self.span()),
+            7..=9 => add(format!("n{}", self.rng.u8(..2)), self.rng.i64(1..1000)),
+            _ => {
+                let compare = (0..self.rng.u8(..3)).map(|_| self.compare()).collect();
+                let failure = if self.rng.bool() { self.branch() } else { Vec::new() };
+                Op::Txn(Txn { compare, success: self.branch(), failure })
+            }
+        }
+    }
+
+    pub fn read(&mut self) -> Op {
+        match self.rng.u8(..8) {
+            0 => Op::Range(Range { serializable: true, ..self.range() }),
+            1 => Op::Range(Range { min_revision: self.seen, ..self.range() }),
+            2 => {
+                let success = vec![Op::Range(self.range()), Op::Range(self.range())];
+                Op::Txn(Txn { compare: vec![self.compare()], success, failure: Vec::new() })
+            }
+            _ => Op::Range(self.range()),
+        }
+    }
+}

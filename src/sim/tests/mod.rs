@@ -1,0 +1,13 @@
+//! Seeded runs, and stories of faults that other stores have had. Each story is told under several seeds, and all the
+//! cluster's checks hold throughout.
+
+mod auth;
+mod disks;
+mod leases;
+mod membership;
+mod reads;
+mod revisions;
+mod seeds;
+mod snapshots;
+mod story;
+mod watches;
