@@ -2,6 +2,8 @@
 
 mod support;
 
+mod cli;
+mod client;
 mod crashes;
 mod membership;
 mod overload;
@@ -9,3 +11,4 @@ mod quota;
 mod service;
 mod start_up;
 mod tls;
+mod wire;
