@@ -41,7 +41,11 @@ impl Running {
 
 fn start(node: &Node, line: &str) -> Running {
     let mut command: Command = flotilla();
-    command.envs([("ETCDCTL_ENDPOINTS", &*node.client_url()), ("ETCDCTL_COMMAND_TIMEOUT", "90s"), ("PATH", "/usr/bin:/bin")]);
+    command.envs([
+        ("ETCDCTL_ENDPOINTS", &*node.client_url()),
+        ("ETCDCTL_COMMAND_TIMEOUT", "90s"),
+        ("PATH", "/usr/bin:/bin"),
+    ]);
     command.args(shlex::split(line).unwrap()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     Running(command.spawn().unwrap())
 }
@@ -142,7 +146,9 @@ fn leases_and_locks_are_held_and_given_back() {
     assert_eq!(run(&node, &format!("put key value --lease {id}")), "OK\n");
     assert!(run(&node, &format!("lease timetolive {id} --keys")).ends_with("s), attached keys([key])\n"));
     assert_eq!(run(&node, "lease list"), format!("found 1 leases\n{id}\n"));
-    for (command, output) in [("keep-alive --once", "keepalived with TTL(600)"), ("revoke", "revoked"), ("timetolive", "already expired")] {
+    for (command, output) in
+        [("keep-alive --once", "keepalived with TTL(600)"), ("revoke", "revoked"), ("timetolive", "already expired")]
+    {
         assert_eq!(run(&node, &format!("lease {command} {id}")), format!("lease {id} {output}\n"));
     }
 
@@ -211,7 +217,10 @@ fn a_cluster_is_inspected_and_changed_through_any_member() {
 
     let joiner = Node::new("joiner", &[]);
     let added = run(follower, &format!("member add joiner --learner --peer-urls {}", joiner.peer_url()));
-    assert!(added.contains("ETCD_NAME=\"joiner\"") && added.contains(&format!("joiner={}", joiner.peer_url())), "{added}");
+    assert!(
+        added.contains("ETCD_NAME=\"joiner\"") && added.contains(&format!("joiner={}", joiner.peer_url())),
+        "{added}"
+    );
     assert!(run(follower, "member list -w table").contains("| unstarted |"));
     let id = added.split_whitespace().nth(1).unwrap();
     assert!(run(follower, &format!("member remove {id}")).contains("removed from cluster"));

@@ -200,7 +200,9 @@ fn a_former_holder_never_writes_under_pauses_and_failovers() {
             for pauses in 1..=2 {
                 work.wait_for(5);
                 wants_pause.store(true, SeqCst);
-                kill_primary(&mut cluster, || wait_until("the paused holder is refused", || refused.load(SeqCst) == pauses));
+                kill_primary(&mut cluster, || {
+                    wait_until("the paused holder is refused", || refused.load(SeqCst) == pauses)
+                });
             }
             work.wait_for(5);
         },
@@ -260,7 +262,8 @@ fn a_watch_that_is_not_read_holds_up_nothing_and_loses_nothing() {
     assert_eq!(listed, []);
     // One revision that takes several frames, each far above the stream's credit.
     try_join_all((0..8).map(|key| client.put([key], vec![key; 700_000]))).wait().unwrap();
-    let mut with_values = client.watch_with(WatchCreate { span: Span::all(), prev_kv: true, ..Default::default() }).wait().unwrap();
+    let mut with_values =
+        client.watch_with(WatchCreate { span: Span::all(), prev_kv: true, ..Default::default() }).wait().unwrap();
     client.delete(Span::all()).wait().unwrap();
     assert_eq!(with_values.changes().wait().unwrap().events.len(), 8);
     let mut events = 0;
@@ -271,7 +274,10 @@ fn a_watch_that_is_not_read_holds_up_nothing_and_loses_nothing() {
 
     client.compact(client.revision()).wait().unwrap();
     let too_old = WatchCreate { span: Span::all(), start_revision: Revision(2), ..Default::default() };
-    assert_eq!(client.watch_with(too_old).wait().unwrap().collect::<Vec<_>>().wait(), [Err(Error::Compacted(client.revision()))]);
+    assert_eq!(
+        client.watch_with(too_old).wait().unwrap().collect::<Vec<_>>().wait(),
+        [Err(Error::Compacted(client.revision()))]
+    );
 }
 
 #[test]

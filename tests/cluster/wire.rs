@@ -111,8 +111,19 @@ fn a_waiting_request_is_overtaken_and_a_half_close_loses_no_reply() {
     wire.send(|out| (2..=6000).for_each(|id| native::put_request(out, id, &put("key"), None)));
     wire.socket.shutdown(Shutdown::Write).unwrap();
     let mut answered = Vec::from_iter(std::iter::from_fn(|| wire.receive::<Reply>()).map(|(kind, id, _)| (id, kind.0)));
+    answered.retain(|&(_, kind)| kind != Kind::INFO.0);
     answered.sort_unstable();
     assert!(answered.into_iter().eq((1..=6000).map(|id| (id, Kind::REPLY.0))));
+}
+
+#[test]
+fn a_server_that_has_stopped_reading_shows_that_it_lives() {
+    let node = Node::alone(&[]);
+    let (mut wire, info) = Wire::greeted(&node);
+    let mut waiting = Vec::new();
+    (1..=info.in_flight_max).for_each(|id| native::put_request(&mut waiting, id.into(), &get("key", 2), None));
+    wire.socket.write_all(&waiting).unwrap();
+    wire.expect::<Info>(Kind::INFO, 0);
 }
 
 #[test]

@@ -46,7 +46,7 @@ enum Question {
 }
 
 /// It needs no quorum, so that a broken cluster can be looked at.
-async fn known_members(client: &Client) -> client::Result<Vec<Member>> {
+pub async fn known_members(client: &Client) -> client::Result<Vec<Member>> {
     Ok(client.execute(MemberRequest::List { linearizable: false }).await?.result.members)
 }
 
@@ -102,15 +102,25 @@ fn all_well(failed: usize) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
-fn is_primary(status: &Answer<Status>) -> bool {
+pub fn is_primary(status: &Answer<Status>) -> bool {
     status.primary == Some(status.header.member)
 }
 
-fn troubles(status: &Status) -> Vec<String> {
+pub fn role(member: &Member, status: Option<&Answer<Status>>) -> &'static str {
+    match status {
+        None if member.name.is_empty() => "unstarted",
+        None => "unreachable",
+        Some(status) if is_primary(status) => "primary",
+        Some(status) if status.is_learner => "learner",
+        Some(_) => "follower",
+    }
+}
+
+pub fn troubles(status: &Status) -> Vec<String> {
     let no_primary = status.primary.is_none().then(|| Error::NoPrimary.to_string());
     no_primary.into_iter().chain(status.alarms.iter().map(alarm_text)).collect()
 }
@@ -242,19 +252,12 @@ pub async fn defragment(targets: Targets, client: &Client, config: &Config, out:
 fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out: &mut Printer) -> io::Result<()> {
     let rows = members.iter().map(|member| {
         let status = statuses.iter().map(|(_, status)| status).find(|status| status.header.member == member.id);
-        let role = match status {
-            None if member.name.is_empty() => "unstarted",
-            None => "unreachable",
-            Some(status) if is_primary(status) => "primary",
-            Some(status) if status.is_learner => "learner",
-            Some(_) => "follower",
-        };
         let cell = |show: fn(&Answer<Status>) -> String| status.map(show).unwrap_or_default();
         [
             member.name.clone(),
             member.id.to_string(),
             member.client_urls.join(","),
-            role.into(),
+            role(member, status).into(),
             cell(|status| status.header.term.to_string()),
             cell(|status| status.header.revision.to_string()),
             cell(|status| format!("{} of {}", size(status.size_bytes), size(status.quota_bytes))),

@@ -1,7 +1,7 @@
 //! The commands that are etcdctl's: each sends requests to a cluster and prints what comes back.
 
 mod auth;
-mod endpoint;
+pub mod endpoint;
 mod kv;
 mod lease;
 mod lock;

@@ -30,6 +30,9 @@ const FRAMES_PER_TURN_MAX: usize = 1024;
 const READS_PER_TURN_MAX: usize = 4;
 /// A large frame holds a share of the node's budget, and so may take only this long to arrive.
 const LARGE_FRAME_TIMEOUT: Duration = Duration::from_secs(30);
+/// Pings are not read while too many requests are unanswered, so the server speaks up this often by itself. Otherwise
+/// a client would take it for frozen, and send all those requests again.
+const BUSY_NOTICE_INTERVAL: Duration = Duration::from_millis(250);
 const TOKEN_BYTES_MAX: usize = 8 << 10;
 
 /// Serves one connection to its end. `certificate` is the caller while it presents no token.
@@ -53,7 +56,7 @@ pub async fn serve(
         replies.put(|out| put_info(&service, out, 0));
         let streams = Streams::default();
         let session = Session { service, replies, streams, caller: certificate.clone(), certificate, batch: None };
-        let mut connection = Connection { session, deframer, large_frame: None, has_ended: false };
+        let mut connection = Connection { session, deframer, large_frame: None, busy_notice: None, has_ended: false };
         poll_fn(|context| connection.poll(&mut socket, context)).await?;
     } else {
         replies.fail(0, version.err().unwrap_or(Error::Unsupported));
@@ -97,6 +100,7 @@ struct Connection {
     deframer: Deframer,
     /// The room for the large frame that is arriving, and its deadline.
     large_frame: Option<(Permit, Wait)>,
+    busy_notice: Option<Wait>,
     /// The client has closed its side. It still gets the replies to its requests.
     has_ended: bool,
 }
@@ -115,6 +119,7 @@ impl Connection {
             let has_more = !self.has_ended && self.poll_frames(socket, context)?.is_ready();
             replies.encode_waiting();
             self.session.streams.poll(&replies, context);
+            self.poll_busy_notice(context);
             // Whatever stopped for lack of room has registered no waker.
             let was_full = !replies.has_room();
             written = replies.poll_write(socket, context)?;
@@ -130,6 +135,19 @@ impl Connection {
         }
         replies.wake_on_delivery(context.waker());
         Poll::Pending
+    }
+
+    fn poll_busy_notice(&mut self, context: &mut Context<'_>) {
+        let Session { service, replies, .. } = &self.session;
+        if !replies.is_saturated() {
+            self.busy_notice = None;
+            return;
+        }
+        while self.busy_notice.get_or_insert_with(|| service.sleep(BUSY_NOTICE_INTERVAL)).poll_unpin(context).is_ready()
+        {
+            self.busy_notice = None;
+            replies.put(|out| put_info(service, out, 0));
+        }
     }
 
     /// Ready if the turn is over with more to do.

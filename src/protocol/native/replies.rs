@@ -110,8 +110,13 @@ impl Replies {
 
     #[inline]
     pub fn takes_requests(&self) -> bool {
+        self.has_room() && !self.is_saturated()
+    }
+
+    #[inline]
+    pub fn is_saturated(&self) -> bool {
         let unanswered = self.in_flight.get() + self.waiting.borrow().len();
-        self.has_room() && unanswered < IN_FLIGHT_MAX && self.in_flight_bytes.get() < IN_FLIGHT_BYTES_MAX
+        unanswered >= IN_FLIGHT_MAX || self.in_flight_bytes.get() >= IN_FLIGHT_BYTES_MAX
     }
 
     pub fn is_idle(&self) -> bool {
