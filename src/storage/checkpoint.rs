@@ -19,7 +19,7 @@ use crate::types::{Encode, EntryId, ShardId, decode};
 const READ_BYTES: usize = 8 * FRAME_BYTES_MAX;
 const UNDECODABLE: Fault = Fault::Damaged("a checkpoint record cannot be decoded");
 
-#[derive(Clone, Copy, Debug, Default, Archive, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
 pub(super) struct Head {
     pub base: EntryId,
     /// Replay begins at this segment.

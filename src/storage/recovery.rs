@@ -4,7 +4,7 @@
 //!
 //! | What is found | Verdict |
 //! |---|---|
-//! | The first segment, or the one after a full segment, is absent | missing |
+//! | Every checkpoint, the first segment, or the one after a full segment, is absent | missing |
 //! | A segment that the log reaches is not the size that its name states | damaged |
 //! | A valid frame of a newer format | refused |
 //! | A valid frame of a generation above the manifest's | damaged: the manifest is stale |
@@ -82,6 +82,9 @@ impl Retained {
                 FileName::Manifest | FileName::PartialManifest => {}
             }
         }
+        if retained.checkpoints.is_empty() {
+            return Err(Fault::Missing("the shard's checkpoint").of(&directory));
+        }
         Ok(retained)
     }
 
@@ -93,19 +96,11 @@ impl Retained {
     /// Loads the checkpoint at `place` in [`Retained::bases`], and returns the log after it as it stood before any
     /// reset to a later checkpoint. The hard state is the newest.
     pub fn recover(&self, files: &mut dyn Files, place: usize, load: Load<'_>) -> Result<RecoveredLog, StorageError> {
-        Ok(self.scan(files, Some(self.checkpoints[place]), load)?.replay.finish())
+        Ok(self.scan(files, self.checkpoints[place], load)?.replay.finish())
     }
 
-    pub(super) fn scan(
-        &self,
-        files: &mut dyn Files,
-        from: Option<Checkpoint>,
-        load: Load<'_>,
-    ) -> Result<Scan, StorageError> {
-        let head = match from {
-            Some(from) => checkpoint::read(files, self.shard, self.manifest, from.number, Some(load))?,
-            None => checkpoint::Head::default(),
-        };
+    pub(super) fn scan(&self, files: &mut dyn Files, from: Checkpoint, load: Load<'_>) -> Result<Scan, StorageError> {
+        let head = checkpoint::read(files, self.shard, self.manifest, from.number, Some(load))?;
         let mut scan = Scan {
             replay: Replay::new(head.base),
             end: LogEnd::default(),

@@ -9,13 +9,13 @@ use super::error::{Fault, StorageError};
 use super::files::Files;
 use super::frame::BLOCK_BYTES;
 use super::limits::{FIRST_SEGMENT_BYTES, Limits};
-use super::log_writer::{LogEnd, LogWriter};
+use super::log_writer::LogWriter;
 use super::manifest::Manifest;
 use super::names::{FileName, SHARDS_DIRECTORY, Segment, shard_directory};
 use super::recovery::{Load, Retained};
 use super::request::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest, Step, perform};
 use super::segments::Segments;
-use crate::types::{EntryId, HardState, LogWrite, Moment, RecoveredLog, ShardId, WriteId};
+use crate::types::{EntryId, LogWrite, Moment, RecoveredLog, ShardId, WriteId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StorageEvent {
@@ -52,6 +52,7 @@ pub struct ShardStorage {
 
 impl ShardStorage {
     /// Makes a shard's directory, which must not hold one already. The shard exists only once this has succeeded.
+    /// Without a checkpoint it gets one with no chunk at the zero entry, so that a shard always has one.
     pub fn create(
         files: &mut dyn Files,
         shard: ShardId,
@@ -72,24 +73,17 @@ impl ShardStorage {
         let manifest = Manifest { salt: files.entropy().map_err(StorageError::io(&directory))?, generation: 0 };
         let segment = Segment { number: 0, bytes: FIRST_SEGMENT_BYTES };
         perform(files, shard, (FileName::Segment(segment), DiskOperation::Create { bytes: segment.bytes }))?;
-        if let Some((base, chunks)) = checkpoint {
-            let limits = Limits::default();
-            let mut writer = CheckpointWriter::new(manifest, 0, Head { base, first_segment: 0 });
-            while !writer.is_done() {
-                match writer.next_step(&limits) {
-                    Some(step) => perform(files, shard, step)?,
-                    None => match chunks.next() {
-                        Some(chunk) => writer.push(chunk.into()),
-                        None => writer.finish(),
-                    },
-                }
+        let mut no_chunks = std::iter::empty();
+        let (base, chunks) = checkpoint.unwrap_or((EntryId::default(), &mut no_chunks));
+        let mut writer = CheckpointWriter::new(manifest, 0, Head { base, first_segment: 0 });
+        while !writer.is_done() {
+            if let Some(step) = writer.next_step(&Limits::default()) {
+                perform(files, shard, step)?;
+            } else if let Some(chunk) = chunks.next() {
+                writer.push(chunk.into());
+            } else {
+                writer.finish();
             }
-            // The log names the checkpoint, so that the shard is never taken for an empty one if that file is lost.
-            let mut log = LogWriter::new(manifest, LogEnd::default());
-            log.reset(base, HardState { term: base.term, vote: None });
-            let mut segments = Segments::new(VecDeque::new(), segment, 0, None);
-            let step = log.next_step(Moment::default(), false, &mut segments, &limits);
-            perform(files, shard, step.expect("a new segment has room"))?;
         }
         manifest.write(files, shard)
     }
@@ -104,7 +98,7 @@ impl ShardStorage {
     ) -> Result<(Self, RecoveredLog), StorageError> {
         limits.assert_valid();
         let retained = Retained::open(files, shard)?;
-        let newest = retained.checkpoints.last().copied();
+        let newest = *retained.checkpoints.last().expect("a shard that opens has a checkpoint");
         let scan = retained.scan(files, newest, load)?;
         if scan.replay.is_superseded() {
             return Err(Fault::Missing("the checkpoint that the log follows").of(&shard_directory(shard)));
@@ -135,7 +129,7 @@ impl ShardStorage {
             segments,
             checkpoints: retained.checkpoints.into(),
             released_below: 0,
-            checkpoint_number_next: newest.map_or(0, |newest| newest.number + 1),
+            checkpoint_number_next: newest.number + 1,
             writing: None,
             log_bytes_checkpointed: scan.checkpointed_bytes,
             aborted: Vec::new(),
@@ -160,7 +154,7 @@ impl ShardStorage {
     /// `base` is committed, and is not before the newest checkpoint's. The log need not hold it.
     pub fn begin_checkpoint(&mut self, base: EntryId) {
         assert!(self.can_begin_checkpoint(), "one checkpoint is written at a time");
-        let newest = self.checkpoints.back().map(|newest| newest.head).unwrap_or_default();
+        let newest = self.newest().head;
         assert!(newest.base.index <= base.index, "checkpoints never go back");
         let first_segment = self.log.starts().segment_for(base.index).unwrap_or(0).max(newest.first_segment);
         let writer = CheckpointWriter::new(self.manifest, self.checkpoint_number_next, Head { base, first_segment });
@@ -189,7 +183,7 @@ impl ShardStorage {
 
     /// The checkpoints and the log that the newest reported checkpoint replaces may go now. Idempotent.
     pub fn release_replaced(&mut self) {
-        self.released_below = self.checkpoints.back().map_or(0, |newest| newest.number);
+        self.released_below = self.newest().number;
     }
 
     pub fn handle_completion(&mut self, completion: DiskCompletion) {
@@ -226,6 +220,10 @@ impl ShardStorage {
                 requests.push(DiskRequest { shard: self.shard, queue, file, operation });
             }
         }
+    }
+
+    fn newest(&self) -> &Checkpoint {
+        self.checkpoints.back().expect("the newest checkpoint is never removed")
     }
 
     fn is_idle(&self, queue: DiskQueue) -> bool {
@@ -278,7 +276,7 @@ impl ShardStorage {
 
     /// The size of the newest checkpoint.
     pub fn checkpoint_bytes(&self) -> u64 {
-        self.checkpoints.back().map_or(0, |newest| newest.bytes)
+        self.newest().bytes
     }
 
     /// The size of all the shard's files.

@@ -12,6 +12,7 @@ fn stopped_shard() -> Harness {
     let mut shard = Harness::new(1, Limits::tiny());
     shard.append(1..=3, 100);
     shard.checkpoint(id(1, 2), &[vec![1; 10_000], vec![2; 3000]]);
+    shard.storage.release_replaced();
     shard.append(4..=20, 5000);
     shard.stop();
     shard
@@ -82,8 +83,6 @@ fn any_needed_file_that_is_missing_or_cut_short_is_noticed() {
             }
             match Harness::open(&mut disk, Limits::tiny()) {
                 Err(error) => assert!(matches!(error.fault, Fault::Missing(_) | Fault::Damaged(_)), "{error}"),
-                // The log still begins at index 1, so it stands in for the checkpoint.
-                Ok(opened) if path.ends_with(".checkpoint") => assert_eq!(opened.recovered.entries.len(), 20),
                 Ok(opened) => assert_eq!((frames(&contents).len(), opened.recovered.entries.len()), (0, 18), "{path}"),
             }
         }
@@ -91,18 +90,14 @@ fn any_needed_file_that_is_missing_or_cut_short_is_noticed() {
 }
 
 #[test]
-fn a_missing_checkpoint_is_noticed_once_the_log_depends_on_it() {
-    let mut founded = FakeDisk::new(1);
-    ShardStorage::create(&mut founded, SHARD, Some((id(1, 1), &mut std::iter::empty()))).unwrap();
-    let mut released = stopped_shard().after_power_loss().unwrap();
-    released.checkpoint(id(1, 19), &[]);
-    released.storage.release_replaced();
-    released.settle();
-    for mut disk in [founded, released.disk] {
-        let path = disk.paths().into_iter().find(|path| path.ends_with(".checkpoint")).unwrap();
-        disk.remove(&path).unwrap();
-        assert!(matches!(refusal(&mut disk).fault, Fault::Missing(_)));
-    }
+fn an_older_checkpoint_does_not_stand_in_for_a_missing_snapshot() {
+    let mut shard = Harness::new(1, Limits::tiny());
+    shard.checkpoint(id(2, 9), &[]);
+    shard.write(2, Some(id(2, 9)), Vec::new(), 9);
+    shard.settle();
+    let newest = shard.paths_ending(".checkpoint").pop().unwrap();
+    shard.disk.remove(&newest).unwrap();
+    assert_eq!(refusal(&mut shard.disk).fault, Fault::Missing("the checkpoint that the log follows"));
 }
 
 #[test]

@@ -90,6 +90,7 @@ fn a_replaced_checkpoint_and_its_log_stay_until_released() {
     shard.append(1..=30, 100);
     shard.checkpoint(id(1, 20), &[b"old".to_vec()]);
     shard.storage.release_replaced();
+    shard.settle();
     shard.checkpoint(id(2, 90), &[b"received".to_vec()]);
     shard.write(2, Some(id(2, 90)), vec![entry(id(2, 91), 100)], 90);
     shard.settle();
