@@ -48,6 +48,9 @@ pub mod config;
 #[cfg(feature = "engine")]
 pub mod node;
 
+#[cfg(feature = "engine")]
+pub mod backup;
+
 #[cfg(feature = "server")]
 pub mod metrics;
 

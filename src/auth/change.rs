@@ -74,7 +74,7 @@ impl AuthState {
         let ensure_root_survives = |is_root| ensure(!(self.is_enabled() && is_root), Error::InvalidAuthManagement);
         let set_user = |name: &String, user| AuthChange::SetUser { name: name.clone(), user };
         Ok(match request {
-            AuthRequest::Enable if self.is_enabled() => AuthChange::Nothing,
+            AuthRequest::Enable if self.is_enabled() && !self.needs_signing_key() => AuthChange::Nothing,
             AuthRequest::Enable => {
                 ensure(self.users.get(ROOT).ok_or(Error::RootUserMissing)?.is_root(), Error::RootRoleMissing)?;
                 AuthChange::Enable(SigningKey(entropy))

@@ -20,6 +20,7 @@ pub use self::change::AuthChange;
 use self::role::Role;
 use self::token::Signer;
 use crate::api::{Access, AuthRequest, AuthResponse, Error, Password, Permission, Secret, Span};
+pub use token::UNDRAWN_KEY;
 
 /// The name of the user that must exist while auth is on, and of the role that may do anything.
 pub const ROOT: &str = "root";
@@ -65,6 +66,11 @@ impl AuthState {
         self.signer.is_some()
     }
 
+    /// True from a restore until auth is enabled again, with real entropy.
+    pub fn needs_signing_key(&self) -> bool {
+        self.signer.as_ref().is_some_and(|signer| signer.key.0 == UNDRAWN_KEY)
+    }
+
     /// The bcrypt hash to check a login against.
     pub fn password_hash(&self, user: &str) -> Option<Secret> {
         self.users.get(user)?.password_hash.clone()
@@ -97,6 +103,9 @@ impl AuthState {
 
     fn log_in(&self, name: &str, password: &Password, expiry_unix_seconds: u64) -> Result<Secret, Error> {
         let signer = self.signer.as_ref().ok_or(Error::AuthNotEnabled)?;
+        if self.needs_signing_key() {
+            return Err(Error::NoPrimary);
+        }
         let user = self.users.get(name).ok_or(Error::AuthFailed)?;
         match (password, &user.password_hash) {
             (Password::Hashed(Secret(given)), Some(Secret(stored)))

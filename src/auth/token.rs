@@ -18,6 +18,9 @@ const TAG_BYTES: usize = 32;
 const HEAD_BYTES: usize = TAG_BYTES + size_of::<u64>();
 const TEXT_BYTES_MAX: usize = (HEAD_BYTES + NAME_BYTES_MAX).div_ceil(3) * 4;
 
+/// The signing key of a restored cluster until its first primary draws one. No token is issued or taken under it.
+pub const UNDRAWN_KEY: [u8; 32] = [0; 32];
+
 #[derive(Clone, Copy, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct SigningKey(pub(super) [u8; 32]);
 
@@ -46,7 +49,7 @@ impl Signer {
 
     /// What `find` gave for the token's user, if the token is unexpired and was signed with the salt it gave too.
     pub fn verify<T>(&self, text: &[u8], unix_seconds: u64, find: impl FnOnce(&str) -> Option<(T, u64)>) -> Option<T> {
-        if text.len() > TEXT_BYTES_MAX {
+        if text.len() > TEXT_BYTES_MAX || self.key.0 == UNDRAWN_KEY {
             return None;
         }
         let mut buffer: SmallVec<[u8; 128]> = smallvec![0; base64::decoded_len_estimate(text.len())];

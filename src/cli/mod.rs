@@ -5,6 +5,7 @@ mod dev;
 mod exit;
 pub mod output;
 mod serve;
+mod snapshot;
 mod store;
 
 use std::io::Write;
@@ -41,6 +42,9 @@ enum Command {
     Dev(dev::Dev),
     #[command(flatten)]
     Store(store::StoreCommand),
+    /// Backups, restores, and the move from etcd and back
+    #[command(subcommand)]
+    Snapshot(snapshot::Snapshot),
     /// Prints this program's version
     Version,
     /// Prints a completion script for a shell
@@ -55,6 +59,7 @@ impl Cli {
             Command::Serve(command) => command.run(),
             Command::Dev(command) => command.run(),
             Command::Store(command) => command.run(&self.connection, out),
+            Command::Snapshot(command) => command.run(&self.connection, out),
             Command::Version => {
                 let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::native::VERSION);
                 let text = format!("flotilla version: {version}\nnative protocol version: {protocol}");

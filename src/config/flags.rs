@@ -45,7 +45,7 @@ pub(super) struct Flags {
         long,
         value_name = "URLS",
         value_delimiter = ',',
-        default_value = "http://127.0.0.1:2380",
+        default_value = super::PEER_URL_DEFAULT,
         help_heading = "Member"
     )]
     pub listen_peer_urls: Vec<Address>,

@@ -153,6 +153,8 @@ impl Config {
     }
 }
 
+pub const PEER_URL_DEFAULT: &str = "http://127.0.0.1:2380";
+
 /// Where a member keeps its data if `--data-dir` is not given. etcd's own default is taken if it is there, so that
 /// a node put in etcd's place finds etcd's files and refuses them, and doesn't start empty beside them.
 pub fn default_data_dir(name: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Listing a partition's changes, for watches, hashes and resharding.
+//! Listing a partition's changes, for watches, hashes and backups.
 
 use itertools::{Either, Itertools};
 use smallvec::SmallVec;

@@ -37,12 +37,12 @@ pub mod model;
 mod partition;
 mod range;
 mod rehearse;
-mod reshard;
 mod selection;
 mod sorted;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod versions;
 
 pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
 pub use changes::{Changed, Order};
@@ -53,8 +53,8 @@ pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
 pub use range::Scan;
 pub use rehearse::read;
-pub use reshard::reshard;
 pub use validate::validate;
+pub use versions::Versions;
 
 use crate::api::Revision;
 use crate::types::ShardId;

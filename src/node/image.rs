@@ -60,6 +60,12 @@ impl ImageWriter {
     }
 }
 
+/// Reads an image's first chunk.
+pub(super) fn read_head(shard: ShardId, chunk: &[u8]) -> Result<Head, Undecodable> {
+    let head: Head = decode(chunk.strip_prefix(&[HEAD]).ok_or(Undecodable)?)?;
+    if head.shard == shard { Ok(head) } else { Err(Undecodable) }
+}
+
 /// With no chunk loaded it yields an empty shard, which is what a joining member starts from.
 #[derive(Default)]
 pub(super) struct ImageReader {
@@ -83,9 +89,7 @@ impl ImageReader {
 
     pub fn load(&mut self, shard: ShardId, chunk: &[u8]) -> Result<(), Undecodable> {
         match (chunk.split_first(), &self.head) {
-            (Some((&HEAD, body)), None) => {
-                self.head = Some(decode::<Head>(body).ok().filter(|head| head.shard == shard).ok_or(Undecodable)?);
-            }
+            (_, None) => self.head = Some(read_head(shard, chunk)?),
             (Some((&RECEIPTS, body)), Some(_)) => self.receipts = decode::<SavedReceipts>(body)?.into(),
             (Some((&META, body)), Some(_)) => {
                 decode::<Vec<MetaChange>>(body)?.iter().for_each(|change| self.meta.apply(change));

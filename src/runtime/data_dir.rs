@@ -16,9 +16,9 @@ use super::files::RealFiles;
 use super::peer::{Book, Invitation};
 use super::sealed;
 use crate::api::{ClusterId, Member, MemberId, Term};
-use crate::config::Founding;
-use crate::node::{self, Image};
-use crate::storage::{ShardStorage, StorageError};
+use crate::config::{Founding, urls};
+use crate::node::{self, Image, Salvage};
+use crate::storage::{ShardStorage, StorageError, replace_shards};
 use crate::types::{SHARDS_MAX, ShardSet};
 
 const STORE: &str = "store";
@@ -110,11 +110,28 @@ impl DataDir {
         self.create(invitation, |files| shards.iter().try_for_each(|shard| ShardStorage::create(files, shard, None)))
     }
 
-    /// Gives the member a cluster of its own, which its former peers can't talk to.
-    pub fn secede(&self, identity: MemberIdentity) -> anyhow::Result<MemberIdentity> {
+    /// Gives the member a cluster of its own, with all the data that is complete on its disk. If there is none, or a
+    /// file is damaged, nothing is changed.
+    pub(super) fn force_new_cluster(
+        &self,
+        identity: MemberIdentity,
+        founding: &Founding,
+    ) -> anyhow::Result<MemberIdentity> {
+        let (name, peer_urls) = (founding.name.clone(), urls(&founding.peer_urls));
+        let member = Member { id: identity.member(), name, peer_urls, ..Member::default() };
+        let (files, failure) =
+            (&mut RealFiles::new(&self.store()), || format!("can't force a new cluster from {:?}", self.store()));
+        let Salvage { image, term } = node::salvage(files, identity.shard_count, member).with_context(failure)?;
+
+        // The cluster's id changes first: a member that has become its own quorum must never reach its former peers.
         let identity = MemberIdentity { cluster: u64::from_le_bytes(random_bytes()).max(1), ..identity };
         sealed::write(&self.store().join(IDENTITY), &identity)?;
         Book::create(self.store().join(PEERS), &[])?;
+        replace_shards(files, |files| node::found(files, &image, term)).with_context(failure)?;
+        tracing::warn!(
+            revision = %image.position.revision,
+            "forced a new cluster of this member alone; remove --force-new-cluster, or the next start does so again"
+        );
         Ok(identity)
     }
 

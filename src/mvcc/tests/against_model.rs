@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::api::{Error, Event, LeaseId, Op, OpResult, Range, Revision, Span};
 use crate::mvcc::fixture::{Generator, Store, lease_exists};
 use crate::mvcc::model::Model;
-use crate::mvcc::{Dump, Loader, Partition, Scan, reshard, validate};
+use crate::mvcc::{Dump, Loader, Partition, Scan, validate};
 use crate::types::ShardSet;
 
 const SHARD_COUNTS: [usize; 4] = [1, 2, 7, 7];
@@ -128,11 +128,6 @@ impl World {
         *dumped = loaded;
     }
 
-    fn reshard(&mut self) {
-        let (from, to) = (self.random.rng.usize(..4), self.random.rng.usize(..4));
-        self.stores[to].partitions = reshard(&self.stores[from].partitions, SHARD_COUNTS[to]);
-    }
-
     fn compare_wholly(&mut self) {
         let (revision, compacted, newest) = (self.held_revision(), self.model.compacted(), self.model.revision());
         let everything = Range { span: Span::all(), revision, ..Range::default() };
@@ -172,8 +167,7 @@ fn run(seed: u64, key_count: usize, steps: usize) {
             4..=9 => world.discard(),
             10..=17 => world.scan(),
             18 | 19 => world.dump_and_load(),
-            20 => world.reshard(),
-            21 | 22 => world.compare_wholly(),
+            20 | 21 => world.compare_wholly(),
             _ => world.operate(),
         }
     }

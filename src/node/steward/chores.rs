@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Errand, Stage, Steward};
-use crate::api::{Alarm, AlarmKind, AlarmRequest, Member, MemberId, Request, Revision};
+use crate::api::{Alarm, AlarmKind, AlarmRequest, AuthRequest, Member, MemberId, Request, Revision};
 use crate::meta::MetaChange;
 use crate::node::epoch::Epoch;
 use crate::node::mail::Outbox;
@@ -44,6 +44,12 @@ impl Steward {
         }
         self.chores.next_round = now + self.node.settings.heartbeat;
 
+        if gate.auth.needs_signing_key() {
+            self.write(now, out, |gate| {
+                let auth = Some(&gate.auth).filter(|auth| auth.needs_signing_key())?;
+                auth.evaluate(&AuthRequest::Enable, self.node.host.entropy()).ok().map(MetaChange::Auth)
+            });
+        }
         let identity = &self.node.identity;
         let is_outdated = |member: &Member| member.name != identity.name || member.client_urls != identity.client_urls;
         if gate.members.get(self.own()).is_some_and(is_outdated) {

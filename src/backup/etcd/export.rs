@@ -1,0 +1,80 @@
+//! From [`Contents`] to a snapshot that `etcdutl snapshot restore` takes.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Read, Seek, Write};
+
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+use super::bolt_writer::{BoltWriter, Pair};
+use super::schema::{self, RevisionKey};
+use crate::api::{AuthRequest, AuthResponse, KeyValue, Stamp};
+use crate::backup::Contents;
+
+/// `file` is empty.
+pub fn export(contents: &Contents, file: &mut (impl Read + Write + Seek)) -> io::Result<()> {
+    let mut database = BoltWriter::new(BufWriter::with_capacity(1 << 20, &mut *file))?;
+    database.bucket(schema::KEYS, versions(&contents.versions))?;
+    let mark = RevisionKey { revision: contents.compacted, sub_revision: 0, is_deletion: false }.encode();
+    let marks = [schema::COMPACTION_FINISHED, schema::COMPACTION_BEGUN].map(|key| (key.to_vec(), mark.clone()));
+    database.bucket(schema::META, marks.into_iter().filter(|_| contents.compacted.0 > 0))?;
+    let leases = contents.leases.iter().map(|(id, &ttl_seconds)| {
+        (id.0.to_be_bytes().to_vec(), schema::Lease { id: id.0, ttl_seconds }.encode_to_vec())
+    });
+    database.bucket(schema::LEASES, leases.collect::<BTreeMap<_, _>>())?;
+    database.bucket(schema::USERS, contents.user_names().into_iter().map(|name| user(contents, name)))?;
+    database.bucket(schema::ROLES, contents.role_names().into_iter().map(|name| role(contents, name)))?;
+    let AuthResponse::Status { revision, .. } = contents.ask(&AuthRequest::Status) else { unreachable!() };
+    let enabled = (schema::AUTH_ENABLED.to_vec(), vec![u8::from(contents.is_auth_enabled)]);
+    database.bucket(schema::AUTH, [enabled, (schema::AUTH_REVISION.to_vec(), revision.to_be_bytes().to_vec())])?;
+    for name in schema::CLUSTER_BUCKETS {
+        database.bucket(name, [])?;
+    }
+    database.finish()?;
+
+    let mut hash = Sha256::new();
+    file.rewind()?;
+    io::copy(file, &mut hash)?;
+    file.write_all(&hash.finalize())
+}
+
+/// Numbered anew within each revision, because etcd gives every change a number of its own.
+fn versions(versions: &[KeyValue]) -> impl Iterator<Item = Pair> {
+    let mut last: Option<RevisionKey> = None;
+    versions.iter().map(move |kv| {
+        let Stamp { create_revision, mod_revision, version, lease } = kv.stamp();
+        let sub_revision =
+            last.take().filter(|last| last.revision == mod_revision).map_or(0, |last| last.sub_revision + 1);
+        let key = last.insert(RevisionKey { revision: mod_revision, sub_revision, is_deletion: kv.is_deletion() });
+        let version = schema::Version {
+            key: kv.key().to_vec(),
+            create_revision: create_revision.0,
+            mod_revision: if kv.is_deletion() { 0 } else { mod_revision.0 },
+            version,
+            value: kv.value().to_vec(),
+            lease: lease.0,
+        };
+        (key.encode(), version.encode_to_vec())
+    })
+}
+
+fn user(contents: &Contents, name: String) -> Pair {
+    let AuthResponse::Names(roles) = contents.ask(&AuthRequest::UserGet { user: name.clone() }) else { unreachable!() };
+    let hash = contents.auth.password_hash(&name);
+    let options = Some(schema::UserOptions { has_no_password: hash.is_none() });
+    let user = schema::User { name: name.clone(), password_hash: hash.unwrap_or_default().0, roles, options };
+    (name.into_bytes(), user.encode_to_vec())
+}
+
+fn role(contents: &Contents, name: String) -> Pair {
+    let AuthResponse::Permissions(granted) = contents.ask(&AuthRequest::RoleGet { role: name.clone() }) else {
+        unreachable!()
+    };
+    let permissions = granted.into_iter().map(|permission| schema::Permission {
+        access: schema::ACCESSES.iter().take_while(|&&access| access != permission.access).count() as u32,
+        key: permission.span.key.into(),
+        end: permission.span.end.into(),
+    });
+    let role = schema::Role { name: name.clone(), permissions: permissions.collect() };
+    (name.into_bytes(), role.encode_to_vec())
+}
