@@ -2,9 +2,12 @@
 
 mod support;
 
+mod backups;
 mod cli;
 mod client;
 mod crashes;
+mod damage;
+mod fixtures;
 mod membership;
 mod overload;
 mod quota;

@@ -4,6 +4,7 @@ mod cluster;
 mod load;
 mod node;
 pub mod pki;
+pub mod snapshot;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
