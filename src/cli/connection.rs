@@ -35,13 +35,17 @@ pub struct ConnectionOptions {
     #[arg(long, global = true, env = "ETCDCTL_COMMAND_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = humantime::parse_duration)]
     pub command_timeout: Duration,
+    /// More time, on top of the command timeout
+    #[arg(long, global = true, env = "ETCDCTL_DIAL_TIMEOUT", value_name = "DURATION")]
+    #[arg(value_parser = humantime::parse_duration)]
+    dial_timeout: Option<Duration>,
 }
 
 impl ConnectionOptions {
     /// Reads the certificates, and asks for the password if it must. Call it once.
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = Config::new(&self.endpoints)?;
-        config.timeout = self.command_timeout;
+        config.timeout = self.command_timeout.saturating_add(self.dial_timeout.unwrap_or_default());
         ensure!(self.cert.is_some() == self.key.is_some(), "--cert and --key go together");
         let identity = self.cert.as_deref().zip(self.key.as_deref());
         config.tls = self.cacert.as_deref().map(|ca| tls_config(ca, identity)).transpose()?;

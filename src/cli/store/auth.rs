@@ -197,8 +197,8 @@ impl UserCommand {
             Self::List => return list(client, AuthRequest::UserList, "users", out).await,
             Self::Get { name, detail } => {
                 let (header, roles) = names(client, AuthRequest::UserGet { user: name.clone() }).await?;
-                let text =
-                    format!("User: {name}\nRoles:{}", String::from_iter(roles.iter().map(|role| format!(" {role}"))));
+                let listed = String::from_iter(roles.iter().map(|role| format!(" {role}")));
+                let text = if detail { format!("User: {name}\n") } else { format!("User: {name}\nRoles:{listed}") };
                 out.show(|| json!({ "header": header_json(header), "roles": roles }), |out| out.line(text))?;
                 for role in roles.into_iter().filter(|_| detail) {
                     show_role(client, role, out).await?;

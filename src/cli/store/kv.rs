@@ -42,6 +42,7 @@ pub enum KvCommand {
 
 #[derive(Args)]
 pub struct PutArguments {
+    /// The key to set
     key: OsString,
     /// Read from standard input if it is left out
     #[arg(allow_negative_numbers = true, conflicts_with = "ignore_value")]

@@ -117,8 +117,9 @@ impl MemberCommand {
 }
 
 pub async fn move_leader(client: &Client, target: MemberId, out: &mut Printer) -> anyhow::Result<()> {
+    let before = client.status().await?.primary.unwrap_or_default();
     let header = client.call(Request::MovePrimary { target }).await?.header;
-    Ok(out.done(header, format_args!("Leadership transferred from {} to {target}", header.member))?)
+    Ok(out.done(header, format_args!("Leadership transferred from {before} to {target}"))?)
 }
 
 #[derive(Subcommand)]

@@ -111,6 +111,7 @@ fn bytes_of(argument: OsString) -> Bytes {
 
 #[derive(Args)]
 pub struct SpanArguments {
+    /// The key, or the start of the range
     key: OsString,
     /// Every key from KEY up to, but not including, this one
     #[arg(conflicts_with_all = ["prefix", "from_key"])]
