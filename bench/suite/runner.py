@@ -1,11 +1,8 @@
 """Runs rows, with their sides interleaved so that the machine's drift falls on all alike."""
 
-import subprocess
 from collections.abc import Collection
 from statistics import median
 from time import monotonic, sleep
-
-import psutil
 
 from .cluster import Cluster, Server
 from .results import Result
@@ -47,8 +44,8 @@ class Runner:
                 try:
                     samples = self._measure(row, side, result)
                     result.samples.setdefault(side.label, []).extend(samples)
-                except (BenchError, OSError, psutil.Error, subprocess.SubprocessError) as error:
-                    result.failures[side.label] = str(error)
+                except Exception as error:  # Whatever went wrong, the other sides and rows can still be measured.
+                    result.failures[side.label] = str(error) if isinstance(error, BenchError) else repr(error)
                     result.samples.pop(side.label, None)
                 if row.spoils or side.label in result.failures:
                     self._drop(self._key(row, side))

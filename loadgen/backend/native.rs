@@ -33,10 +33,11 @@ impl Connection for Native {
         config.credentials =
             dialer.credentials().map(|(user, password)| Credentials { user, password: Secret(password) });
         config.tls = dialer.tls.clone();
-        let connection = Self(Client::tokio(config));
-        // The client dials when it is first used.
-        Self(connection.0.with_timeout(DIAL_TIMEOUT)).is_primary().await?;
-        Ok(connection)
+        // The client dials when it is first used, and would go on trying a dead server for all of its timeout.
+        let patience = if config.credentials.is_some() { CALL_TIMEOUT } else { DIAL_TIMEOUT };
+        let client = Client::tokio(config);
+        client.with_timeout(patience).status().await?;
+        Ok(Self(client))
     }
 
     async fn is_primary(&self) -> anyhow::Result<bool> {
