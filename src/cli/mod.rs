@@ -2,11 +2,13 @@
 
 pub mod connection;
 mod dev;
+mod doctor;
 mod exit;
 pub mod output;
 mod serve;
 mod snapshot;
 mod store;
+mod top;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -45,6 +47,10 @@ enum Command {
     /// Backups, restores, and the move from etcd and back
     #[command(subcommand)]
     Snapshot(snapshot::Snapshot),
+    /// Shows the members and their shards, live
+    Top(top::TopArguments),
+    /// Checks that this host is fit to run a node, and says what to change
+    Doctor(doctor::DoctorArguments),
     /// Prints this program's version
     Version,
     /// Prints a completion script for a shell
@@ -60,6 +66,8 @@ impl Cli {
             Command::Dev(command) => command.run(),
             Command::Store(command) => command.run(&self.connection, out),
             Command::Snapshot(command) => command.run(&self.connection, out),
+            Command::Top(command) => command.run(&self.connection).map(|()| ExitCode::SUCCESS),
+            Command::Doctor(command) => command.run(out),
             Command::Version => {
                 let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::native::VERSION);
                 let text = format!("flotilla version: {version}\nnative protocol version: {protocol}");

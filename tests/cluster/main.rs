@@ -2,12 +2,14 @@
 
 mod support;
 
+mod auth;
 mod backups;
 mod cli;
 mod client;
 mod crashes;
 mod damage;
 mod fixtures;
+mod inspection;
 mod membership;
 mod overload;
 mod quota;
