@@ -1,15 +1,19 @@
 package kubernetes
 
 import (
+	"bytes"
 	"fmt"
 	"io"
+	"os"
 	"regexp"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/yaml"
 	"k8s.io/apimachinery/pkg/watch"
 )
 
@@ -62,6 +66,18 @@ func TestAPIServer(t *testing.T) {
 		watcher := watchFromNow(t, server.in(ships))
 		launched := create(t, server.in(ships), ship(t, "first"))
 		require.Equal(t, launched, nextEvent(t, watcher, watch.Added))
+	})
+
+	t.Run("the manifests in tuning are valid", func(t *testing.T) {
+		text, err := os.ReadFile("../../../tuning/container/statefulset.yaml")
+		require.NoError(t, err)
+		for document := range bytes.SplitSeq(text, []byte("\n---\n")) {
+			manifest := &object{}
+			require.NoError(t, yaml.Unmarshal(document, manifest))
+			resource, _ := meta.UnsafeGuessKindToResource(manifest.GroupVersionKind())
+			_, err := server.in(resource).Create(t.Context(), manifest, metav1.CreateOptions{FieldValidation: "Strict"})
+			require.NoError(t, err)
+		}
 	})
 
 	// The server does this only if it accepts the store's version, and only as fast as progress requests are answered.

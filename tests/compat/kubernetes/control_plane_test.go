@@ -74,7 +74,8 @@ func (p pki) kubeadmFlags() []string {
 func (c cluster) startAsEtcd(t *testing.T, p pki) {
 	link := filepath.Join(t.TempDir(), "etcd")
 	require.NoError(t, os.Symlink(program(t, "FLOTILLA"), link))
-	c.start(t, append([]string{link, "--shards=4"}, p.kubeadmFlags()...)...)
+	// Three election timeouts without a primary rightly end every watch, and a loaded machine must not cause that.
+	c.start(t, append([]string{link, "--shards=4", "--election-timeout=3000"}, p.kubeadmFlags()...)...)
 }
 
 type apiServer struct {
