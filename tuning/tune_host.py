@@ -36,7 +36,9 @@ def format_cores(cores: set[int]) -> str:
     """Spelled as the kernel reads it back, so that an applied setting compares equal."""
     firsts = sorted(core for core in cores if core - 1 not in cores)
     lasts = sorted(core for core in cores if core + 1 not in cores)
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))
+    return ",".join(
+        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
+    )
 
 
 def read(path: Path) -> str | None:

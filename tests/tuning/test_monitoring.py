@@ -28,9 +28,9 @@ PATIENCE_SECONDS = 180
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def ask(path: str, **parameters: str) -> Any:
+def ask(path: str, **parameters: str) -> dict[str, Any]:
     with HTTP.open(f"http://{PROMETHEUS}/api/v1/{path}?{urllib.parse.urlencode(parameters)}", timeout=60) as response:
-        return json.load(response)["data"]
+        return dict(json.load(response)["data"])
 
 
 def lacking_data(expressions: list[str]) -> list[str]:

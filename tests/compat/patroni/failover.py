@@ -39,9 +39,9 @@ def eventually(what: str, holds: Callable[[], object]) -> None:
     raise TimeoutError(what)
 
 
-def gateway(node: int, path: str, body: dict[str, str]) -> Any:
+def gateway(node: int, path: str, body: dict[str, str]) -> dict[str, Any]:
     with HTTP.open(f"http://{HOST}:{23790 + node}/v3/{path}", json.dumps(body).encode(), timeout=10) as response:
-        return json.load(response)
+        return dict(json.load(response))
 
 
 def leads(node: int) -> bool:
@@ -49,8 +49,10 @@ def leads(node: int) -> bool:
     return bool(status.get("leader") == status["header"]["member_id"])
 
 
-def leader_key(node: int) -> Any:
-    return gateway(node, "kv/range", {"key": "L3NlcnZpY2UvdGVzdC9sZWFkZXI="}).get("kvs")  # /service/test/leader
+def leader_key(node: int) -> list[dict[str, str]]:
+    return list(
+        gateway(node, "kv/range", {"key": "L3NlcnZpY2UvdGVzdC9sZWFkZXI="}).get("kvs", [])
+    )  # /service/test/leader
 
 
 def sql(database: int, statement: str) -> list[Any]:
