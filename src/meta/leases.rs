@@ -70,7 +70,11 @@ impl Leases {
         self.table.into_iter()
     }
 
+    /// A grant is a reading of the clock too. None is logged while there are no leases, so the last may be hours old,
+    /// and a primary that resumed from it would give the lease those hours.
     pub(super) fn put(&mut self, id: LeaseId, lease: Lease) {
+        let granted = lease.deadline.map(|deadline| deadline.0.saturating_sub(lease.ttl().as_micros() as u64));
+        self.set_clock(LeaseTime(granted.unwrap_or_default()));
         self.table.insert(id, lease);
     }
 

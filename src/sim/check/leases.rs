@@ -10,7 +10,10 @@ pub fn verify(journal: &Journal, history: &History) {
     for call in &journal.calls {
         let (Request::Lease(request), Some((outcome, ended))) = (&call.request, &call.answer) else { continue };
         let ttl_seconds = match outcome {
-            Ok(Reply { response: Response::Lease(info), .. }) => info.ttl_seconds,
+            Ok(Reply { response: Response::Lease(info), .. }) => {
+                assert!(info.ttl_seconds <= info.granted_ttl_seconds, "a lease has more than its TTL left: {call:#?}");
+                info.ttl_seconds
+            }
             _ => 0,
         };
         let (id, is_found) = match (request, outcome) {

@@ -73,7 +73,7 @@ impl Puppet {
     }
 
     fn end_with_lease(&mut self, call: CallId) {
-        let info = LeaseInfo { id: LEASE, ttl_seconds: 2, ..LeaseInfo::default() };
+        let info = LeaseInfo { id: LEASE, ttl_seconds: 2, granted_ttl_seconds: 2, keys: Vec::new() };
         self.journal.end(call, &reply(Revision::FIRST, Response::Lease(info)), self.mark());
     }
 

@@ -98,3 +98,15 @@ fn an_expiry_that_finds_no_quorum_is_made_again_and_deletes_all_keys_in_one_revi
         assert_eq!(cluster.history().events(before.next(), before.next()).len(), 4);
     });
 }
+
+#[test]
+fn the_first_lease_in_a_long_while_ends_on_time_although_its_primary_dies_at_once() {
+    story(3, |cluster| {
+        let [primary, ..] = cluster.roles::<3>();
+        cluster.run_for(seconds(10));
+        let (granted, lease) = (cluster.now(), cluster.grant(2));
+        cluster.crash(primary, Crash::PowerLoss);
+        cluster.run_to(|cluster| !cluster.holds_lease(lease));
+        assert!(cluster.now() - granted < seconds(4), "{:?}", cluster.now() - granted);
+    });
+}
