@@ -27,7 +27,13 @@ fn main() -> ExitCode {
 }
 
 fn replay(seed: u64, level: tracing::Level) -> ExitCode {
-    tracing_subscriber::fmt().with_max_level(level).without_time().with_level(false).with_target(false).init();
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_ansi(false)
+        .without_time()
+        .with_level(false)
+        .with_target(false)
+        .init();
     let sim::Report { trace, revisions, elapsed, coverage } = sim::run(seed);
     println!("{coverage}seed {seed} passed: {revisions} revisions in {elapsed:?} of virtual time, trace {trace:016x}");
     ExitCode::SUCCESS

@@ -20,6 +20,8 @@ pub(super) struct Report {
     pub has_rival: bool,
     /// A voter whose longer log made it refuse this node in this term.
     pub refused_by: Option<MemberId>,
+    /// Another candidate in this term, while this node is one too.
+    pub contender: Option<MemberId>,
     /// Present once this node leads and has applied its whole log, until the epoch opens.
     pub ledger: Option<Arc<Ledger>>,
     /// Where this term's `Begin` is, once it is applied.

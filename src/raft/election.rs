@@ -46,7 +46,8 @@ impl Raft {
             self.enter_term(term);
         }
         self.hard_state.vote = Some(self.config.id);
-        self.state = State::Candidate { votes: vec![self.config.id], vote_write: self.covering_write() };
+        self.state =
+            State::Candidate { votes: vec![self.config.id], vote_write: self.covering_write(), contender: None };
         // The requests wait for the disk too, or a vote won with entries that a crash then loses could still count.
         for voter in self.other_voters() {
             self.send_when_durable(voter, Body::Vote { last: self.last() });
@@ -57,6 +58,11 @@ impl Raft {
     pub fn resign(&mut self) {
         self.acknowledge();
         self.state = State::following(None);
+    }
+
+    /// While this node is a candidate: the lowest other member that stands in the same term, and so splits the vote.
+    pub fn contender(&self) -> Option<MemberId> {
+        if let State::Candidate { contender, .. } = self.state { contender } else { None }
     }
 
     fn other_voters(&self) -> Vec<MemberId> {
@@ -90,6 +96,9 @@ impl Raft {
     }
 
     pub(super) fn handle_vote(&mut self, from: MemberId, last: EntryId) {
+        if let State::Candidate { contender, .. } = &mut self.state {
+            *contender = Some(contender.map_or(from, |other| other.min(from)));
+        }
         if last < self.last() {
             self.send(from, Body::VoteRefusedForLongerLog);
         } else if self.hard_state.vote.map_or(self.leader().is_none(), |vote| vote == from) {
@@ -117,7 +126,7 @@ impl Raft {
     }
 
     pub(super) fn count_votes(&mut self) {
-        if let State::Candidate { votes, vote_write } = &mut self.state
+        if let State::Candidate { votes, vote_write, .. } = &mut self.state
             && self.writes.is_durable(*vote_write)
             && quorum::is_won(&self.log.configuration().voters, votes)
         {

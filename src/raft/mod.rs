@@ -87,6 +87,8 @@ enum State {
         votes: Vec<MemberId>,
         /// The write that holds this node's vote for itself.
         vote_write: WriteId,
+        /// The lowest other member that has asked for votes in this term.
+        contender: Option<MemberId>,
     },
     Leader(Leader),
 }

@@ -58,7 +58,8 @@ impl Shard {
             tracing::warn!(shard = self.id.0, "a write to the log has stalled");
         }
         // The steward reads reports at every tick. Only an election can't wait that long.
-        if self.lead.is_none() && (report.leads || report.term != published.term || report.refused_by.is_some()) {
+        let is_opposed = report.refused_by.or(report.contender).is_some();
+        if self.lead.is_none() && (report.leads || report.term != published.term || is_opposed) {
             out.wake(STEWARD_CORE);
         }
         *published = report;
@@ -89,6 +90,7 @@ impl Shard {
             leads,
             has_rival: !leads && self.raft.leader().is_some(),
             refused_by: bid.refused_by,
+            contender: self.raft.contender(),
             ledger: bid.ledger.clone(),
             begun: bid.begin.filter(|begin| *begin <= applied),
             last,

@@ -66,11 +66,15 @@ impl Steward {
             self.backed_off(if is_decided && progress > 0 { settings.stall_timeout() } else { settings.heartbeat * 3 });
         let is_beaten =
             self.reports.iter().any(|report| report.term > term || (report.term == term && report.has_rival));
-        if is_beaten || now - campaign.progress.1 >= patience {
+        // Waiting would not settle a split vote, so the lowest candidate stands again at once and the others give way.
+        let contender = self.reports.iter().filter(|report| report.term == term).filter_map(|it| it.contender).min();
+        if is_beaten || contender.is_some_and(|other| other < self.own()) || now - campaign.progress.1 >= patience {
             let wait = self.backed_off(settings.heartbeat);
             let wait = wait / 4 + self.jitter(wait);
             self.failures += 1;
             self.step_down(now, wait, out);
+        } else if contender.is_some() && self.may_campaign() {
+            self.campaign(now, term.next(), out);
         } else if leads_all {
             self.advance_begin(now, campaign, out);
         } else if is_decided && now - campaign.started >= self.backed_off(settings.heartbeat / 10) {

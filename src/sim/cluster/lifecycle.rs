@@ -60,7 +60,8 @@ impl Cluster {
             halt: None,
         };
         let cores = owned.into_iter().enumerate().map(executor).collect();
-        machine.process = Some(Process { node, host, cores, disk_requests: Slab::new(), checked: None });
+        let floor = self.history.position();
+        machine.process = Some(Process { node, host, cores, disk_requests: Slab::new(), floor, checked: None });
         self.cores(place).for_each(|address| self.poll_soon(address));
         Ok(())
     }

@@ -54,6 +54,8 @@ pub struct Process {
     pub cores: Vec<Executor>,
     /// The requests in flight.
     pub disk_requests: Slab<DiskRequest>,
+    /// The history's position when the process started. The node may serve nothing older.
+    pub floor: Position,
     /// How far the node's exposed history has been checked.
     pub checked: Option<Position>,
 }

@@ -45,6 +45,7 @@ impl Cluster {
         let (node, checked) = (&process.node, process.checked);
         let Some(position) = node.served().filter(|&position| Some(position) != checked) else { return };
         assert!(Some(position) > checked, "node {place} went back from {checked:?} to {position:?}");
+        assert!(position >= process.floor, "node {place} serves {position:?}, which is from before its start");
         let from = oldest_held(node).max(checked.map_or(Revision::FIRST, |checked| checked.revision.next()));
         let changes = changes(node, from, position.revision);
         self.history.observe(self.now + self.jumped, position, node.meta(), from, changes);

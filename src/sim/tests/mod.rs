@@ -3,6 +3,7 @@
 
 mod auth;
 mod disks;
+mod failover;
 mod leases;
 mod membership;
 mod reads;

@@ -27,9 +27,19 @@ pub const fn seconds(count: u64) -> Duration {
 
 /// Tells the story of a cluster that has a primary. Afterwards it is healed, and must converge.
 pub fn story(nodes: usize, tell: impl Fn(&mut Cluster)) {
-    for seed in 0..SEEDS {
+    story_of(|seed| Setup { nodes, tick: millis(25), ..Setup::new(seed) }, tell);
+}
+
+pub fn story_of(setup: impl Fn(u64) -> Setup, tell: impl Fn(&mut Cluster)) {
+    let _log = std::env::var_os("STORY_TRACE").map(|_| {
+        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_test_writer();
+        tracing::subscriber::set_default(
+            subscriber.with_ansi(false).without_time().with_level(false).with_target(false).finish(),
+        )
+    });
+    for seed in 0..std::env::var("STORY_SEEDS").map_or(SEEDS, |count| count.parse().expect("a number of seeds")) {
         println!("seed {seed}");
-        let mut cluster = Cluster::new(Setup { nodes, tick: millis(25), ..Setup::new(seed) });
+        let mut cluster = Cluster::new(setup(seed));
         cluster.settle();
         tell(&mut cluster);
         cluster.heal();
