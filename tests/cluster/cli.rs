@@ -112,7 +112,7 @@ fn keys_are_written_and_read_as_etcdctl_does_it() {
     assert_eq!(feed(&node, "get raw --print-value-only", b""), b"\x1b\xff\n\n");
     let txn = b"value(\"b\") = \"x y\"\n\nput b z\nadd n 2\n\nget b\n";
     assert_eq!(feed(&node, "txn", txn), b"SUCCESS\n\nOK\n\n2\n");
-    assert_eq!(feed(&node, "txn", txn), b"FAILURE\n\nb\nz\n");
+    assert_eq!(feed(&node, "txn --interactive=false", txn), b"FAILURE\n\nb\nz\n");
     assert_eq!(start(&node, "watch b --rev 5 --prev-kv").lines(8), "PUT\nb\nx y\nPUT\nb\nx y\nb\nz");
     assert_eq!(start(&node, "watch n --rev 5 -- printenv ETCD_WATCH_VALUE").lines(4), "PUT\nn\n2\n\"2\"");
 }

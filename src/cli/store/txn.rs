@@ -3,7 +3,7 @@
 use std::io::{self, BufRead};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use clap::{Args, Parser};
+use clap::{ArgAction, Args, Parser};
 
 use super::kv::{KvCommand, Style, read_input, result_json};
 use super::lease::parse_lease;
@@ -27,7 +27,8 @@ A compare is of value, version, create, mod or lease, with =, !=, < or >. Words 
 #[derive(Args)]
 pub struct TxnArguments {
     /// Prompt for each block
-    #[arg(short, long)]
+    #[arg(short, long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
     interactive: bool,
 }
 
