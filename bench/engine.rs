@@ -1,0 +1,176 @@
+//! Times the engine alone: one node, no sockets, and a disk that completes every write at once. It also times the
+//! parts that all cores share. Run it with `cargo bench --bench engine` on an idle machine.
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Term, Txn};
+use flotilla::node::{self, Core, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
+use flotilla::order::Sequencer;
+use flotilla::sim::disk::FakeDisk;
+use flotilla::types::{Moment, Position, ShardId};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const KEYS: usize = 100_000;
+const IN_FLIGHT_PER_CORE: usize = 256;
+const WARM_UP: Duration = Duration::from_millis(500);
+const MEASURED: Duration = Duration::from_secs(1);
+const RUNS: usize = 3;
+static VALUE: [u8; 256] = [7; 256];
+
+/// The cores poll without pause, so none needs waking.
+struct Polling;
+
+impl Host for Polling {
+    fn wake(&self, _: usize) {}
+
+    fn unix_seconds(&self) -> u64 {
+        0
+    }
+
+    fn entropy(&self) -> [u8; 32] {
+        std::array::from_fn(|_| fastrand::u8(..))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Load {
+    cores: usize,
+    shards: usize,
+    /// Each core is given only the keys of its own shards.
+    is_routed: bool,
+    /// More than one makes a transaction, over as many shards as there are.
+    keys_per_request: usize,
+}
+
+fn request(keys: &[Bytes], load: Load, rng: &mut fastrand::Rng) -> Request {
+    let put = |key: &Bytes| Op::Put(Put { key: key.clone(), value: Bytes::from_static(&VALUE), ..Put::default() });
+    Request::Kv(match &keys[rng.usize(..keys.len() - load.keys_per_request)..][..load.keys_per_request] {
+        [key] => put(key),
+        several => Op::Txn(Txn { success: several.iter().map(put).collect(), ..Txn::default() }),
+    })
+}
+
+/// The core's keys, with neighbours on different shards.
+fn keys_for(node: &Node, core: usize, load: Load) -> Vec<Bytes> {
+    let mut candidates = (0..).map(|number| format!("key-{number:012}"));
+    let mut key_on = |shard| candidates.find(|key| ShardId::of_key(key.as_bytes(), load.shards) == shard);
+    let shards = (0..KEYS).map(|at| ShardId((at % load.shards) as u8));
+    let keys = shards.filter_map(|shard| Some((shard, key_on(shard)?)));
+    let own = keys.filter(|(shard, _)| !load.is_routed || node.identity().owner_of(*shard) == core);
+    own.map(|(_, key)| Bytes::from_static(key.leak().as_bytes())).collect()
+}
+
+/// Returns how many requests were answered in the measured time.
+fn drive(node: &Arc<Node>, index: usize, shards: Vec<Shard>, load: Load, start: &Barrier, stop: &AtomicBool) -> u64 {
+    let keys = keys_for(node, index, load);
+    let mut core = Core::new(node.clone(), index, shards, Moment(0), index as u64);
+    let (mut rng, mut outputs) = (fastrand::Rng::with_seed(index as u64), Vec::new());
+    let (mut in_flight, mut answered) = (0, 0);
+    start.wait();
+    let began = Instant::now();
+    while !stop.load(Ordering::Relaxed) {
+        let elapsed = began.elapsed();
+        let now = Moment(0) + elapsed;
+        for _ in in_flight..IN_FLIGHT_PER_CORE {
+            assert_eq!(core.submit(now, Ticket(0), request(&keys, load, &mut rng).into()), None);
+        }
+        in_flight = IN_FLIGHT_PER_CORE;
+        core.poll(now, &mut outputs);
+        for output in outputs.drain(..) {
+            match output {
+                Output::Disk { shard, request } => core.handle_disk(shard, request.complete(Ok(()))),
+                Output::Reply { outcome, .. } => {
+                    outcome.expect("every write succeeds");
+                    in_flight -= 1;
+                    answered += u64::from((WARM_UP..WARM_UP + MEASURED).contains(&elapsed));
+                }
+                _ => {}
+            }
+        }
+        if elapsed >= WARM_UP + MEASURED {
+            stop.store(true, Ordering::Relaxed);
+        }
+    }
+    answered
+}
+
+/// Runs `work` on each of the first `count` cores, pinned, and adds up what it returns.
+fn on_cores<T: Send>(inputs: Vec<T>, work: impl Fn(usize, T) -> u64 + Sync) -> u64 {
+    let cpus = core_affinity::get_core_ids().expect("the core list is readable");
+    std::thread::scope(|scope| {
+        let spawn = |((index, input), cpu)| {
+            let work = &work;
+            scope.spawn(move || {
+                assert!(core_affinity::set_for_current(cpu), "the thread is pinned");
+                work(index, input)
+            })
+        };
+        assert!(inputs.len() <= cpus.len(), "the machine has enough cores");
+        let threads: Vec<_> = inputs.into_iter().enumerate().zip(cpus).map(spawn).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no core panics")).sum()
+    })
+}
+
+fn requests_per_second(load: Load) -> f64 {
+    let (cluster, member) = (ClusterId(1), MemberId(1));
+    let (name, client_urls) = Default::default();
+    let identity = Identity { cluster, member, name, client_urls, shard_count: load.shards, core_count: load.cores };
+    let node = Node::new(identity, Settings { quota_bytes: u64::MAX, ..Settings::default() }, Arc::new(Polling));
+    let mut disk = FakeDisk::new(0);
+    let image = Image::empty(load.shards, vec![Member { id: member, ..Member::default() }]);
+    node::found(&mut disk, &image, Term(1)).expect("the fake disk works");
+    let mut open = |shard| Shard::open(&node, ShardId(shard as u8), &mut disk, Moment(0)).expect("the fake disk works");
+    let shards = (0..load.cores).map(|core| (core..load.shards).step_by(load.cores).map(&mut open).collect());
+    let (start, stop) = (Barrier::new(load.cores), AtomicBool::new(false));
+    let answered = on_cores(shards.collect(), |index, shards| drive(&node, index, shards, load, &start, &stop));
+    answered as f64 / MEASURED.as_secs_f64()
+}
+
+/// How often `cores` cores together can do `step` on one sequencer.
+fn steps_per_second(cores: usize, shards: usize, step: impl Fn(&Sequencer) -> Position + Sync) -> f64 {
+    let sequencer = Sequencer::new(Position::ORIGIN, shards);
+    let steps = on_cores(vec![(); cores], |_, ()| {
+        let began = Instant::now();
+        let rounds = (0..).take_while(|_| began.elapsed() < MEASURED / 4);
+        rounds.map(|_| (0..1000).map(|_| black_box(step(&sequencer))).count() as u64).sum()
+    });
+    steps as f64 / (MEASURED / 4).as_secs_f64()
+}
+
+fn report(name: &str, measure: impl Fn() -> f64) {
+    if std::env::args().skip(1).filter(|word| word != "--bench").all(|word| name.contains(&word)) {
+        let mut rates: [f64; RUNS] = std::array::from_fn(|_| measure());
+        rates.sort_by(f64::total_cmp);
+        println!("| {name} | {:.2}M/s | {:.0} ns |", rates[RUNS / 2] / 1e6, 1e9 / rates[RUNS / 2]);
+    }
+}
+
+fn main() {
+    println!("| Work | Rate | Each |\n|---|---|---|");
+    let put = |cores, shards, is_routed| Load { cores, shards, is_routed, keys_per_request: 1 };
+    for (name, load) in [
+        ("put, 1 core, 1 shard", put(1, 1, false)),
+        ("put, 1 core, 2 shards", put(1, 2, false)),
+        ("put, 2 cores, 2 shards, any key on any core", put(2, 2, false)),
+        ("put, 2 cores, 2 shards, each key on its owner", put(2, 2, true)),
+        ("put, 2 cores, 16 shards, any key on any core", put(2, 16, false)),
+        ("4 puts on 4 shards, 1 core, 4 shards", Load { keys_per_request: 4, ..put(1, 4, false) }),
+        ("4 puts on 4 shards, 2 cores, 4 shards", Load { keys_per_request: 4, ..put(2, 4, false) }),
+    ] {
+        report(name, || requests_per_second(load));
+    }
+    let take = |sequencer: &Sequencer| sequencer.take(std::iter::empty(), true);
+    report("taking a number, 1 core", || steps_per_second(1, 1, take));
+    report("taking a number, 2 cores contending", || steps_per_second(2, 2, take));
+    let scan = |sequencer: &Sequencer| {
+        sequencer.raise_bound(ShardId(fastrand::u8(..32)), None);
+        sequencer.committed()
+    };
+    report("finding the frontier of 32 shards, 2 cores contending", || steps_per_second(2, 32, scan));
+}
