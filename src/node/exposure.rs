@@ -211,6 +211,12 @@ impl Node {
         true
     }
 
+    /// Covers everything that any core has shown, which [`Epoch::notice`] may not: a frontier is exposed first.
+    pub(super) fn covering_notice(&self, epoch: &Epoch) -> Notice {
+        let _no_frontier_is_being_published = self.exposure.lock();
+        epoch.notice()
+    }
+
     pub(super) fn take_notice(&self, notice: Notice, out: &mut Outbox) {
         if notice.indexes.len() != self.shards.len() || notice.frontier <= self.exposed.load() {
             return;

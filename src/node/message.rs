@@ -77,9 +77,13 @@ pub(super) enum Note {
     Hash(ReplicaHash),
     /// The receiver is no longer a member.
     Removed,
+    /// The sender is about to take a long step, which the receiver will take after it.
+    Lull {
+        micros: u64,
+    },
 }
 
-/// A transfer is named by a random number, and its chunks count from 0.
+/// A transfer has a number that no other shares, and its chunks count from 0.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub(super) enum SnapshotPart {
     /// No data marks the end.

@@ -8,6 +8,7 @@ mod epoch;
 mod exposure;
 mod image;
 mod io;
+mod lull;
 mod mail;
 mod message;
 mod report;

@@ -97,6 +97,8 @@ pub struct Limits {
     pub chunk_bytes: usize,
     /// Keys that one step of a range, a hash or discarding visits.
     pub step_keys: usize,
+    /// A write that deletes more keys than this first tells the peers not to time the primary out.
+    pub unannounced_step_keys_max: usize,
     pub receipt_bytes_per_shard_max: usize,
     pub storage: storage::Limits,
 }
@@ -112,6 +114,7 @@ impl Default for Limits {
             checkpoint_log_bytes_min: 64 << 20,
             chunk_bytes: 256 << 10,
             step_keys: 2048,
+            unannounced_step_keys_max: 100_000,
             receipt_bytes_per_shard_max: 16 << 20,
             storage: storage::Limits::default(),
         }
@@ -130,6 +133,7 @@ impl Limits {
             checkpoint_log_bytes_min: 64 << 10,
             chunk_bytes: 1024,
             step_keys: 4,
+            unannounced_step_keys_max: 8,
             receipt_bytes_per_shard_max: 64 << 10,
             storage: storage::Limits::tiny(),
         }

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use super::epoch::Epoch;
 use super::exposure::Exposure;
+use super::lull::Lull;
 use super::mail::{GroupOrder, Mail, Outbox, STEWARD_CORE, StewardEvent};
 use super::report::Report;
 use super::slot::{Loan, Slot};
@@ -43,6 +44,7 @@ pub struct Node {
     /// The first epoch of this process as primary, or 0. It knows nothing of calls forwarded to earlier ones.
     pub(super) first_term_led: AtomicU64,
     pub(super) refuses_pre_votes: AtomicBool,
+    pub(super) lull: Lull,
     pub(super) size_bytes: AtomicU64,
     pub(super) drained_cores: AtomicUsize,
     pub(super) counters: CachePadded<Counters>,
@@ -118,6 +120,7 @@ impl Node {
             term: AtomicU64::new(0),
             first_term_led: AtomicU64::new(0),
             refuses_pre_votes: AtomicBool::new(false),
+            lull: Lull::default(),
             size_bytes: AtomicU64::new(0),
             drained_cores: AtomicUsize::new(0),
             counters: CachePadded::default(),

@@ -146,12 +146,21 @@ impl Receipts {
     fn forget_down_to(&mut self, bytes_max: usize) {
         let mut by_age: Vec<_> = self.sessions.iter().map(|(id, session)| (session.last_write, *id)).collect();
         by_age.sort_unstable();
+        // A session's results go before the session does, so that a first attempt still on its way is refused too.
         for (last_write, id) in by_age {
             if self.size_bytes <= bytes_max {
                 break;
             }
-            self.size_bytes -= self.sessions.remove(&id).as_ref().map_or(0, Session::size_bytes);
-            self.forgotten = self.forgotten.max(last_write.revision);
+            let mut session = self.sessions.remove(&id).expect("the session was just listed");
+            self.size_bytes -= session.size_bytes();
+            if self.sessions.len() * SESSION_BYTES >= bytes_max / 2 {
+                self.forgotten = self.forgotten.max(last_write.revision);
+                continue;
+            }
+            let after_last = std::mem::take(&mut session.calls).back().map(|last| last.call.saturating_add(1));
+            session.done_below = session.done_below.max(after_last.unwrap_or(0));
+            self.size_bytes += session.size_bytes();
+            self.sessions.insert(id, session);
         }
     }
 
@@ -212,6 +221,16 @@ mod tests {
         assert_eq!(Receipts::from(receipts.save(at(1))).find(&retry(9, 2, 0)), receipts.find(&retry(9, 2, 0)));
         keep(&mut receipts, 3, 9, 3, 3);
         assert_eq!(receipts.find(&retry(9, 2, 0)), Earlier::Forgotten);
+    }
+
+    #[test]
+    fn a_late_first_attempt_is_refused_once_large_results_have_pushed_its_receipt_out() {
+        let mut receipts = Receipts::default();
+        keep(&mut receipts, 1, 9, 1, 0);
+        let answer = Answer::Encoded(vec![0; 5000].into());
+        receipts.keep(at(2), Receipt { session: 8, call: 1, done_below: 0, answer }, 4096);
+        assert_eq!(receipts.find(&Once { retry_since: None, ..retry(9, 1, 0) }), Earlier::Forgotten);
+        assert_eq!(receipts.find(&retry(9, 2, 0)), Earlier::NeverApplied);
     }
 
     #[test]

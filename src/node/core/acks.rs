@@ -34,15 +34,11 @@ pub(super) enum Until {
     Primary(MemberId),
 }
 
-pub(super) enum Lingering {
-    Reply {
-        origin: Origin,
-        deadline: Moment,
-        outcome: Outcome,
-        until: Until,
-    },
-    /// A read that waits for this node to serve the revision.
-    Read(Pending, Revision),
+pub(super) struct Lingering {
+    origin: Origin,
+    deadline: Moment,
+    outcome: Outcome,
+    until: Until,
 }
 
 fn until_of(request: &Request) -> Option<Until> {
@@ -75,7 +71,7 @@ impl Core {
             let Unacked { origin, deadline, outcome, then, .. } = unacked;
             match then {
                 Then::Reply => self.respond(origin, outcome),
-                Then::Linger(until) => self.lingering.push(Lingering::Reply { origin, deadline, outcome, until }),
+                Then::Linger(until) => self.lingering.push(Lingering { origin, deadline, outcome, until }),
                 Then::Confirm(call) => {
                     self.barrier
                         .wait(Reader::Observation(Pending { origin, call: *call, deadline }, Box::new(outcome)));
@@ -90,7 +86,7 @@ impl Core {
         match call.request {
             Request::MovePrimary { target } if outcome.is_ok() => {
                 self.node.tell_steward(StewardEvent::HandOver(Some(target)), &mut self.out);
-                self.lingering.push(Lingering::Reply { origin, deadline, outcome, until: Until::Primary(target) });
+                self.lingering.push(Lingering { origin, deadline, outcome, until: Until::Primary(target) });
             }
             _ => self.respond(origin, outcome),
         }
@@ -134,32 +130,22 @@ impl Core {
     }
 
     pub(super) fn release_lingering(&mut self) {
-        let served = self.node.served().map(|position| position.revision);
         for lingering in std::mem::take(&mut self.lingering) {
-            match lingering {
-                Lingering::Read(pending, revision) if served >= Some(revision) => self.route(pending),
-                Lingering::Read(pending, _) if self.now >= pending.deadline => {
-                    self.respond(pending.origin, Err(Error::TimedOut));
-                }
-                // Freeing memory may take longer than any deadline, and the compaction itself has happened.
-                Lingering::Reply { origin, outcome, until, deadline }
-                    if self.has_come(until) || (matches!(until, Until::Discarded(_)) && self.now >= deadline) =>
-                {
-                    self.respond(origin, outcome);
-                }
-                Lingering::Reply { origin, deadline, .. } if self.now >= deadline => {
-                    self.respond_in_doubt(origin, Error::TimedOut);
-                }
-                waiting => self.lingering.push(waiting),
+            let is_late = self.now >= lingering.deadline;
+            // Freeing memory may take longer than any deadline, and the compaction itself has happened.
+            if self.has_come(lingering.until) || (is_late && matches!(lingering.until, Until::Discarded(_))) {
+                self.respond(lingering.origin, lingering.outcome);
+            } else if is_late {
+                self.respond_in_doubt(lingering.origin, Error::TimedOut);
+            } else {
+                self.lingering.push(lingering);
             }
         }
     }
 
     /// The node is stopping, and can't wait to learn how these end.
     pub(super) fn abandon_acks(&mut self) {
-        let lingering = std::mem::take(&mut self.lingering).into_iter().map(|lingering| match lingering {
-            Lingering::Reply { origin, .. } | Lingering::Read(Pending { origin, .. }, _) => origin,
-        });
+        let lingering = std::mem::take(&mut self.lingering).into_iter().map(|lingering| lingering.origin);
         let unacked = std::mem::take(&mut self.unacked).into_iter().map(|unacked| unacked.origin);
         unacked.chain(lingering).for_each(|origin| self.respond_in_doubt(origin, Error::TimedOut));
     }

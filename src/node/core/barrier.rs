@@ -126,7 +126,9 @@ impl Core {
                 Reader::Call(pending) => self.read_confirmed(pending),
                 Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),
                 Reader::Peer { member, sender, number } => {
-                    let notice = self.seen.standing.epoch.as_ref().expect("only the primary is asked").notice();
+                    let notice = self
+                        .node
+                        .covering_notice(self.seen.standing.epoch.as_ref().expect("only the primary is asked"));
                     self.out.send(member, Note::ConfirmedFrontier { sender, number, notice });
                 }
                 Reader::StartUp => {}

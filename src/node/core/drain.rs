@@ -63,6 +63,7 @@ impl Core {
         self.abandon_acks();
         self.abandon_jobs();
         self.fail_readers(Moment(u64::MAX), Error::Stopped);
+        self.fail_waiting_reads(Moment(u64::MAX), Error::Stopped);
         self.retry_parked();
         self.send_answers();
     }
@@ -70,7 +71,7 @@ impl Core {
     pub(super) fn poll_closing(&mut self) -> bool {
         self.node.cores[self.index].mail.lock().clear();
         if matches!(self.drain, Drain::Closing) {
-            let open = self.shards.iter_mut().map(|shard| shard.poll_stopping(self.now, &mut self.out));
+            let open = self.shards.iter_mut().map(|shard| shard.poll_stopping(self.group_time, &mut self.out));
             if open.filter(|is_closed| !is_closed).count() == 0 {
                 self.halt(self.seen.standing.draining.clone().expect("a core closes only when the node drains"));
             }

@@ -1,7 +1,7 @@
 //! Answers from the state that this node exposes.
 
 use super::Core;
-use super::acks::Lingering;
+
 use super::calls::{Origin, Pending};
 use super::jobs::Work;
 use crate::api::{
@@ -20,7 +20,7 @@ enum Read {
 /// True if the op names a revision of its own, which a compaction may have passed.
 fn reads_the_past(op: &Op) -> bool {
     match op {
-        Op::Range(range) => range.revision >= Revision::FIRST,
+        Op::Range(range) => range.revision != Revision::default(),
         Op::Txn(txn) => txn.success.iter().chain(&txn.failure).any(reads_the_past),
         Op::Put(_) | Op::Delete(_) | Op::Add(_) => false,
     }
@@ -39,7 +39,7 @@ impl Core {
         let needs_data = matches!(pending.call.request, Request::Kv(_) | Request::Hash { .. });
         match self.node.served() {
             Some(present) if present.revision >= revision => self.read(pending, present.revision),
-            _ if revision >= Revision::FIRST => self.lingering.push(Lingering::Read(pending, revision)),
+            _ if revision >= Revision::FIRST => self.waiting_reads.wait(revision, pending),
             _ if needs_data => self.respond(pending.origin, Err(Error::NoPrimary)),
             _ => self.read(pending, self.node.exposed.load().revision),
         }
@@ -71,8 +71,8 @@ impl Core {
                 Request::Hash { revision } => *revision < Revision::FIRST,
                 _ => false,
             };
-        if is_overtaken {
-            self.lingering.push(Lingering::Read(pending, present));
+        if is_overtaken && self.now < pending.deadline {
+            self.waiting_reads.wait(present, pending);
         } else {
             self.respond(pending.origin, self.reply(present, result));
         }

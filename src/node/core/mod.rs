@@ -8,6 +8,7 @@ mod forward;
 mod jobs;
 mod local;
 mod peers;
+mod waiting_reads;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use self::calls::{Origin, Pending};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Job;
+use self::waiting_reads::WaitingReads;
 use super::mail::{Mail, Outbox, STEWARD_CORE, StewardEvent};
 use super::message::{Note, Sender};
 use super::shared::Standing;
@@ -27,7 +29,7 @@ use super::slot::Gate;
 use super::steward::{Errand, Steward};
 use super::turn::EffectBuffer;
 use super::{Halt, Node, Output, Shard};
-use crate::api::{MemberId, Revision};
+use crate::api::{Error, MemberId, Revision};
 use crate::order::PositionCell;
 use crate::storage::DiskCompletion;
 use crate::types::{Moment, Position, Seq, ShardId};
@@ -43,6 +45,9 @@ pub struct Core {
     steward: Option<Steward>,
     sender: Sender,
     now: Moment,
+    last_poll: Moment,
+    /// The shards' clock. It stands still in a lull and while this core is held up, when silence is no one's fault.
+    group_time: Moment,
     next_tick: Moment,
     next_sweep: Moment,
     seen: Seen,
@@ -56,6 +61,7 @@ pub struct Core {
     /// Evaluated here, in `seq` order, and waiting for the frontier.
     unacked: VecDeque<Unacked>,
     lingering: Vec<Lingering>,
+    waiting_reads: WaitingReads,
     barrier: Barrier,
     forwarder: Forwarder,
     answering: Answering,
@@ -92,6 +98,8 @@ impl Core {
             index,
             shards,
             now,
+            last_poll: now,
+            group_time: now,
             next_tick: now,
             next_sweep: now,
             seen: Seen::default(),
@@ -102,6 +110,7 @@ impl Core {
             parked: Vec::new(),
             unacked: VecDeque::new(),
             lingering: Vec::new(),
+            waiting_reads: WaitingReads::default(),
             barrier: Barrier::default(),
             forwarder: Forwarder::default(),
             answering: Answering::default(),
@@ -144,6 +153,8 @@ impl Core {
     /// Does what the inputs since the last call have made possible. True if there is more: yield, and call again.
     pub fn poll(&mut self, now: Moment, outputs: &mut Vec<Output>) -> bool {
         self.set_time(now);
+        let running_since = std::mem::replace(&mut self.last_poll, self.now).max(self.node.lull.until());
+        self.group_time = self.group_time + (self.now - running_since).min(self.node.settings.heartbeat * 2);
         let has_more = if self.drain.is_past_serving() { self.poll_closing() } else { self.poll_serving() };
         if let Some(halt) = self.shards.iter_mut().find_map(Shard::take_failure) {
             self.halt(halt);
@@ -168,7 +179,7 @@ impl Core {
 
         let mut has_more = false;
         for shard in &mut self.shards {
-            has_more |= shard.absorb(self.now, &mut self.out);
+            has_more |= shard.absorb(self.group_time, &mut self.out);
         }
         self.advance_frontier();
         self.release_waiting(is_tick);
@@ -179,7 +190,7 @@ impl Core {
         // All that this core asked of itself so far is seen to below, or shows in its mail or a version.
         self.out.wakes &= !(1 << self.index);
         for shard in &mut self.shards {
-            has_more |= shard.emit(self.now, &mut self.out);
+            has_more |= shard.emit(self.group_time, &mut self.out);
         }
         self.release_confirmed();
         self.send_answers();
@@ -200,7 +211,9 @@ impl Core {
         for letter in mail.drain(..) {
             match letter {
                 Mail::Peer(from, message) => self.handle_peer(self.now, from, message),
-                Mail::Groups(order) => self.shards.iter_mut().for_each(|shard| shard.handle_order(self.now, order)),
+                Mail::Groups(order) => {
+                    self.shards.iter_mut().for_each(|shard| shard.handle_order(self.group_time, order))
+                }
                 Mail::Steward(event) => {
                     let steward = self.steward.as_mut().expect("the steward's mail goes to its core");
                     steward.handle_event(self.now, event, &mut self.out);
@@ -214,7 +227,7 @@ impl Core {
         self.next_tick = self.now + TICK;
         for shard in &mut self.shards {
             shard.follow_members(&self.seen.gate.members);
-            shard.tick(self.now, &mut self.out);
+            shard.tick(self.group_time, &mut self.out);
         }
         self.give_up_forwards();
         self.retry_parked();
@@ -222,6 +235,7 @@ impl Core {
             self.next_sweep = self.now + self.node.settings.heartbeat;
             self.time_out_unacked();
             self.time_out_readers();
+            self.fail_waiting_reads(self.now, Error::TimedOut);
         }
     }
 
@@ -284,7 +298,7 @@ impl Core {
             let notice = epoch.notice();
             self.seen.peers.iter().for_each(|peer| self.out.send(*peer, Note::Frontier(notice.clone())));
         }
-        self.shards.iter_mut().for_each(|shard| shard.note_frontier(self.now));
+        self.shards.iter_mut().for_each(|shard| shard.note_frontier(self.group_time));
     }
 
     fn release_waiting(&mut self, is_tick: bool) {
@@ -294,6 +308,9 @@ impl Core {
         self.release_held(exposed);
         self.release_exposed_readers(exposed);
         if has_moved || is_tick {
+            self.release_waiting_reads();
+        }
+        if is_tick {
             self.release_lingering();
         }
     }
@@ -301,7 +318,7 @@ impl Core {
     /// Asks to be woken when the exposed frontier reaches what a call here waits for. True if it already has.
     fn await_exposure(&mut self) -> bool {
         let next = self.seen.exposed.next(false).seq;
-        let any_move = (self.is_followed || !self.lingering.is_empty()).then_some(next);
+        let any_move = (self.is_followed || !self.waiting_reads.is_empty()).then_some(next);
         let on_follower = [self.barrier.awaited_seq(), self.forwarder.awaited_seq(), any_move].into_iter().flatten();
         let awaited = on_follower.map(|seq| seq.max(next)).chain(self.awaited_ack()).min();
         self.node.await_seq(self.index, awaited);

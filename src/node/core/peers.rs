@@ -65,13 +65,13 @@ impl Core {
         let core_count = self.node.cores.len();
         let note = match body {
             Body::Raft(shard, message) => {
-                return self.shards[shard.index() / core_count].handle_raft(self.now, from, message);
+                return self.shards[shard.index() / core_count].handle_raft(self.group_time, from, message);
             }
             Body::Note(note) => note,
         };
         match note {
             Note::Snapshot { shard, part } => {
-                self.shards[shard.index() / core_count].handle_snapshot(self.now, from, part, &mut self.out);
+                self.shards[shard.index() / core_count].handle_snapshot(self.group_time, from, part, &mut self.out);
             }
             Note::Frontier(notice) => self.node.take_notice(notice, &mut self.out),
             Note::AskFrontier { sender, number } => {

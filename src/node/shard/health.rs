@@ -10,6 +10,7 @@ use crate::node::mail::{Outbox, STEWARD_CORE};
 use crate::node::report::{Report, Seat};
 use crate::order::PositionCell;
 use crate::raft::{Raft, Role};
+use crate::storage::{Fault, StorageError, shard_directory};
 use crate::types::{Moment, WriteId};
 
 #[derive(Default)]
@@ -50,6 +51,11 @@ impl Shard {
     pub(super) fn publish_report(&mut self, now: Moment, out: &mut Outbox) {
         let report = self.report(now);
         self.health.reported_role = Some((self.raft.term(), self.raft.role()));
+        if report.is_disk_stalled && report.seats.len() > 1 && self.is_out_of_memory() {
+            let message = "writes have stalled for so long that the node is out of memory".to_owned();
+            let fault = Fault::Io { kind: std::io::ErrorKind::TimedOut, message };
+            self.failure = Some(StorageError { path: shard_directory(self.id), offset: None, fault });
+        }
         let mut published = self.node.shards[self.id.index()].report.lock();
         if *published == report {
             return;
@@ -101,6 +107,14 @@ impl Shard {
             is_disk_stalled: self.health.writing.is_some_and(|(_, since)| now - since >= stall_timeout),
             seats,
         }
+    }
+
+    /// Behind one stalled shard the others can free nothing, and grow with every write that the cluster makes.
+    fn is_out_of_memory(&self) -> bool {
+        let held =
+            self.node.shards.iter().map(|shard| shard.gauges.size_bytes.get() + shard.gauges.counters.log_bytes.get());
+        let settings = &self.node.settings;
+        held.sum::<u64>() > settings.quota_bytes.saturating_mul(2).max(settings.limits.backlog_bytes_max as u64)
     }
 
     pub(super) fn publish_sizes(&self) {

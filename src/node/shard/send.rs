@@ -43,11 +43,8 @@ impl Shard {
         tracing::info!(shard = self.id.0, member = %to, revision = %head.position.revision, "sending a snapshot");
         self.node.shard_counters(self.id).snapshots_sent.add(1);
         self.outgoing.push(Outgoing {
-            // A leader lives through a term once, and its clock only rises.
-            transfer: xxhash_rust::xxh3::xxh3_64_with_seed(
-                &now.0.to_le_bytes(),
-                to.0 ^ self.raft.term().0.swap_bytes(),
-            ),
+            // Only one process ever leads a term.
+            transfer: self.raft.term().0.rotate_left(32) ^ self.node.shard_counters(self.id).snapshots_sent.get(),
             base: head.base.index,
             to,
             term: self.raft.term(),

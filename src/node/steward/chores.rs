@@ -9,6 +9,7 @@ use crate::meta::MetaChange;
 use crate::node::epoch::Epoch;
 use crate::node::mail::Outbox;
 use crate::node::message::Note;
+use crate::node::shared::SharedShard;
 use crate::node::slot::Gate;
 use crate::node::turn::Turn;
 use crate::node::{AutoCompaction, Call};
@@ -61,7 +62,12 @@ impl Steward {
             }
         }
         let alarm = Alarm { member: self.own(), kind: AlarmKind::NoSpace };
-        if self.node.is_over_quota() && !gate.alarms.contains(alarm) {
+        // A node that is about to free history, or that a stalled disk keeps from it, must not stop the others' writes.
+        let has_discarded =
+            |shard: &SharedShard| shard.gauges.discarded_revision.get() >= gate.compacted.0.unsigned_abs();
+        let is_settled =
+            self.node.shards.iter().all(has_discarded) && !self.reports.iter().any(|report| report.is_disk_stalled);
+        if self.node.is_over_quota() && is_settled && !gate.alarms.contains(alarm) {
             tracing::warn!(quota_bytes = self.node.settings.quota_bytes, "the data has outgrown its quota");
             errands.push(Errand::Call(Call::internal(Request::Alarm(AlarmRequest::Raise(alarm)))));
         }

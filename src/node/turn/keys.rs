@@ -1,7 +1,7 @@
 //! Writes to keys, and compaction.
 
 use super::{Numbering, Turn};
-use crate::api::{Error, LeaseId, Op, OpResult, Response, Revision};
+use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
 use crate::meta::MetaChange;
 use crate::mvcc::{self, Lent};
 use crate::types::ShardSet;
@@ -39,6 +39,23 @@ impl Turn<'_> {
         let mut context = Context { compacted: self.gate().compacted, numbering: &mut self.numbering };
         let mut lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
         mvcc::evaluate(op, &mut lent, &mut context, self.effects)
+    }
+
+    pub(super) fn keys_in_deleted_spans(&mut self, op: &Op) -> usize {
+        match op {
+            Op::Delete(delete) if !delete.span.is_single_key() => {
+                let count = Op::Range(Range { span: delete.span.clone(), count_only: true, ..Range::default() });
+                let (present, compacted) = (self.epoch.sequencer.newest().revision, self.gate().compacted);
+                let lent =
+                    Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
+                match mvcc::read(&count, &lent, present, compacted) {
+                    Ok(OpResult::Range(counted)) => counted.count as usize,
+                    _ => 0,
+                }
+            }
+            Op::Txn(txn) => txn.success.iter().chain(&txn.failure).map(|op| self.keys_in_deleted_spans(op)).sum(),
+            _ => 0,
+        }
     }
 
     pub(super) fn compact(&mut self, revision: Revision) -> Result<Response, Error> {

@@ -39,7 +39,7 @@ impl Turn<'_> {
             Request::Lease(LeaseRequest::TimeToLive { id, keys: true }) => leases.push((*id, Access::Read)),
             _ => {}
         }
-        if !leases.is_empty() && auth.authorize_root(&call.caller, self.node.host.unix_seconds()).is_ok() {
+        if !leases.is_empty() && auth.authorize_root(&call.caller, self.unix_seconds).is_ok() {
             leases.clear();
         }
         leases
@@ -47,18 +47,17 @@ impl Turn<'_> {
 
     pub(super) fn authorize_leased_keys(&self, call: &Call) -> Result<(), Error> {
         self.guarded_leases(call).into_iter().try_for_each(|(lease, access)| {
-            self.gate().auth.authorize_keys(
-                &call.caller,
-                access,
-                self.leased_keys(lease),
-                self.node.host.unix_seconds(),
-            )
+            self.gate().auth.authorize_keys(&call.caller, access, self.leased_keys(lease), self.unix_seconds)
         })
     }
 
     fn leased_keys(&self, lease: LeaseId) -> impl Iterator<Item = &[u8]> {
         assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
         itertools::kmerge(self.loans.iter().map(move |loan| loan.leased_keys(lease)))
+    }
+
+    pub(super) fn leased_key_count(&self, lease: LeaseId) -> usize {
+        self.loans.iter().map(|loan| loan.leased_keys(lease).count()).sum()
     }
 
     pub(super) fn run_lease(&mut self, request: &LeaseRequest) -> Result<Response, Error> {
@@ -126,12 +125,19 @@ impl Turn<'_> {
         }
     }
 
-    /// Revokes up to `count_max` leases whose time is up, each in a revision of its own.
-    pub fn expire_leases(&mut self, count_max: usize, out: &mut Outbox) {
+    /// Revokes leases whose time is up, each in a revision of its own, until it has deleted about `work_max` keys.
+    pub fn expire_leases(&mut self, work_max: usize, out: &mut Outbox) {
         let epoch = self.epoch;
         let newest = &mut *epoch.newest.write();
-        for _ in 0..count_max {
-            let Some(lease) = newest.lessor.expired(self.now) else { break };
+        let mut work = 0;
+        while work < work_max
+            && let Some(lease) = newest.lessor.expired(self.now)
+        {
+            let keys = self.leased_key_count(lease);
+            if !self.node.may_take_step(self.now, keys, out) {
+                break;
+            }
+            work += keys.max(1);
             self.revoke(newest, lease);
             self.queue_records(None, out);
             self.node.counters.leases_expired.add(1);

@@ -32,6 +32,8 @@ pub(super) struct Turn<'a> {
     node: &'a Node,
     epoch: &'a Epoch,
     now: Moment,
+    /// Read once, so that a token can't expire between two checks. 0 while auth is off.
+    unix_seconds: u64,
     shards: ShardSet,
     loans: SmallVec<[Loan<'a>; 8]>,
     numbering: Numbering<'a>,
@@ -60,7 +62,7 @@ impl Numbering<'_> {
     }
 }
 
-/// `None` if the epoch is not evaluating: then nothing was done.
+/// `None` if the call can't be evaluated just now: then nothing was done.
 pub(super) fn evaluate(
     node: &Node,
     epoch: &Epoch,
@@ -78,6 +80,9 @@ pub(super) fn evaluate(
         Ok(()) => {
             if let Some(evaluated) = call.once.as_ref().and_then(|once| turn.recall(call, once)) {
                 return Some(evaluated);
+            }
+            if !node.may_take_step(now, turn.keys_deleted_at_most(&call.request), out) {
+                return None;
             }
             let result = turn.run(call);
             if let Some(once) = &call.once {
@@ -123,7 +128,11 @@ impl<'a> Turn<'a> {
             }
         }
         let numbering = Numbering { epoch, unbounded, written: ShardSet::EMPTY, taken: None };
-        epoch.is_evaluating().then_some(Self { node, epoch, now, shards, loans, numbering, effects, meta: None })
+        let mut turn = Self { node, epoch, now, unix_seconds: 0, shards, loans, numbering, effects, meta: None };
+        if turn.gate().auth.is_enabled() {
+            turn.unix_seconds = node.host.unix_seconds();
+        }
+        epoch.is_evaluating().then_some(turn)
     }
 
     fn intakes(&self) -> impl Iterator<Item = &Intake> {
@@ -137,7 +146,7 @@ impl<'a> Turn<'a> {
     /// Refusals that leave no receipt, because they say nothing about an earlier attempt.
     fn admit(&self, call: &Call) -> Result<(), Error> {
         if self.gate().auth.is_enabled() {
-            self.gate().auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
+            self.gate().auth.authorize(&call.caller, &call.request, self.unix_seconds)?;
             self.authorize_leased_keys(call)?;
         }
         let share_bytes = self.node.settings.limits.backlog_bytes_max / self.node.shards.len();
@@ -172,6 +181,14 @@ impl<'a> Turn<'a> {
             Request::Auth(request) => self.run_auth(request),
             Request::MovePrimary { target } => self.check_heir(*target),
             Request::Alarm(AlarmRequest::List) | Request::Status | Request::Hash { .. } => Err(Error::Unsupported),
+        }
+    }
+
+    fn keys_deleted_at_most(&mut self, request: &Request) -> usize {
+        match request {
+            Request::Kv(op) => self.keys_in_deleted_spans(op),
+            Request::Lease(LeaseRequest::Revoke { id }) => self.leased_key_count(*id),
+            _ => 0,
         }
     }
 
