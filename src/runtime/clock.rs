@@ -10,7 +10,9 @@ use crossbeam_utils::CachePadded;
 
 use crate::node::Host;
 
-pub const TICK: Duration = Duration::from_millis(5);
+const TICK: Duration = Duration::from_millis(5);
+/// An idle node has only heartbeats to time, and being woken is nearly all that it costs.
+const TICKS_PER_IDLE_TICK_MAX: u32 = 4;
 
 /// Wakes one core's driver. Only that task's waker crosses threads: it lives as long as the process, and glommio
 /// can't safely lose a task's last waker on another thread.
@@ -18,6 +20,7 @@ pub const TICK: Duration = Duration::from_millis(5);
 pub struct Doorbell {
     waker: OnceLock<Waker>,
     is_rung: AtomicBool,
+    is_idle: AtomicBool,
     answers: AtomicU64,
 }
 
@@ -30,6 +33,11 @@ impl Doorbell {
     pub fn answer(&self) {
         self.is_rung.swap(false, Ordering::AcqRel);
         self.answers.store(self.answers() + 1, Ordering::Relaxed);
+    }
+
+    /// Ticks come less often while every driver is idle.
+    pub fn set_idle(&self, is_idle: bool) {
+        self.is_idle.store(is_idle, Ordering::Relaxed);
     }
 
     /// Rises for as long as the driver lives.
@@ -65,12 +73,14 @@ impl Doorbells {
 
     /// Wakes every driver at every tick, rung or not. An executor that is preempted just before its first task can
     /// go to sleep with that task runnable, and then only a wake from another thread gets it up.
-    pub fn start_clock(self: &Arc<Self>) -> io::Result<()> {
+    pub fn start_clock(self: &Arc<Self>, heartbeat: Duration) -> io::Result<()> {
+        let idle_tick = (heartbeat / 2).clamp(TICK, TICK * TICKS_PER_IDLE_TICK_MAX);
         let doorbells = Arc::downgrade(self);
         let clock = move || {
             while let Some(doorbells) = doorbells.upgrade() {
                 doorbells.iter().for_each(Doorbell::wake);
-                std::thread::sleep(TICK);
+                let is_idle = doorbells.iter().all(|doorbell| doorbell.is_idle.load(Ordering::Relaxed));
+                std::thread::sleep(if is_idle { idle_tick } else { TICK });
             }
         };
         std::thread::Builder::new().name("clock".into()).spawn(clock).map(drop)
@@ -111,7 +121,7 @@ mod tests {
     #[test]
     fn an_executor_that_sleeps_on_a_runnable_task_is_woken_by_the_clock() {
         let doorbells = Doorbells::new(1);
-        doorbells.start_clock().unwrap();
+        doorbells.start_clock(TICK).unwrap();
         let (done, finished) = mpsc::channel();
         let executor = LocalExecutorBuilder::new(Placement::Unbound).preempt_timer(Duration::from_micros(30));
         let busy = async move {

@@ -27,6 +27,8 @@ pub struct Driver<'a> {
     finished: Vec<Finished>,
     outputs: Vec<Output>,
     chores_due: Instant,
+    /// Since the last chores, the core has served a client, written to disk or lacked a primary.
+    has_worked: bool,
     /// When the write that was last logged as stalled began.
     stalled_since: Option<Instant>,
 }
@@ -35,7 +37,19 @@ impl<'a> Driver<'a> {
     pub fn new(service: Rc<Service>, links: Rc<Links>, doorbell: &'a Doorbell, mail: Mail, store: &'a Path) -> Self {
         let (disk, chores_due) = (Disk::new(store), Instant::now());
         let (finished, outputs) = (Vec::new(), Vec::new());
-        Self { service, links, doorbell, mail, store, disk, finished, outputs, chores_due, stalled_since: None }
+        Self {
+            service,
+            links,
+            doorbell,
+            mail,
+            store,
+            disk,
+            finished,
+            outputs,
+            chores_due,
+            has_worked: true,
+            stalled_since: None,
+        }
     }
 
     pub async fn run(mut self) -> ! {
@@ -86,6 +100,10 @@ impl<'a> Driver<'a> {
         if has_submitted {
             disk.poll_completions(context, finished);
         }
+        if self.service.take_was_called() | has_submitted | has_more || self.service.node().primary().is_none() {
+            self.has_worked = true;
+            self.doorbell.set_idle(false);
+        }
         self.do_chores();
         has_more || !self.finished.is_empty()
     }
@@ -96,12 +114,13 @@ impl<'a> Driver<'a> {
             return;
         }
         self.chores_due = now + CHORE_INTERVAL;
+        self.doorbell.set_idle(!std::mem::take(&mut self.has_worked));
         self.service.flush_metrics(glommio::executor().executor_stats().executor_runtime());
         if let Some((since, shard)) = self.disk.oldest_log_write()
             && now - since > STALLED_WRITE
             && self.stalled_since.replace(since) != Some(since)
         {
-            tracing::warn!(shard = shard.0, waited = ?(now - since), directory = ?self.store, "the disk has stalled a log write");
+            tracing::warn!(shard = shard.0, waited = ?(now - since), directory = &*self.store.to_string_lossy(), "the disk has stalled a log write");
         }
     }
 }

@@ -47,12 +47,12 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let descriptors = Descriptors::plan(shard_count, cpus.len(), config.connections_max)?;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
-        name = ?config.founding.name,
+        name = config.founding.name,
         member = %identity.member(),
         cluster = %identity.cluster(),
         shards = shard_count,
         cores = ?cpus,
-        data_dir = ?config.data_dir,
+        data_dir = &*config.data_dir.to_string_lossy(),
         quota_bytes = config.settings.quota_bytes,
         connections_max = descriptors.clients,
         "starting"
@@ -85,7 +85,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
         client_cert_auth: config.client_cert_auth,
         all_open: Barrier::new(cpus.len()),
     });
-    fleet.doorbells.start_clock()?;
+    fleet.doorbells.start_clock(fleet.shared.node().settings().heartbeat)?;
     for (index, (cpu, letters)) in cpus.into_iter().zip(letters).enumerate() {
         executor::spawn(fleet.clone(), index, cpu, letters)?;
     }

@@ -20,6 +20,7 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(250);
 const TLS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// The first members of a cluster can't serve until more are started, and whoever starts them may wait for this one.
 const READY_WITHOUT_QUORUM_AFTER: Duration = Duration::from_secs(10);
+/// On top of the time that a handover may take.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 /// Lets the last replies and messages reach their sockets.
 const LINGER: Duration = Duration::from_millis(50);
@@ -61,6 +62,7 @@ impl<'a> Supervisor<'a> {
     ) -> anyhow::Result<()> {
         self.forward_signals()?;
         let Fleet { mail, gate, .. } = self.fleet;
+        let handover_timeout = self.fleet.shared.node().settings().stall_timeout();
         let (mut opening, mut running, mut listen) = (mail.core_count(), mail.core_count(), Some(listen));
         while running > 0 {
             match reports.recv_timeout(ROUND_INTERVAL) {
@@ -82,7 +84,7 @@ impl<'a> Supervisor<'a> {
                 Ok(Report::Signal) => {
                     tracing::info!("stopping");
                     notify(NotifyState::Stopping);
-                    self.stop_by = Some(Instant::now() + STOP_TIMEOUT);
+                    self.stop_by = Some(Instant::now() + STOP_TIMEOUT + handover_timeout);
                     mail.send_to_all(|| Letter::Stop);
                 }
                 Ok(Report::Halted { is_removed }) if !is_removed || running > 1 => running -= 1,
@@ -109,7 +111,7 @@ impl<'a> Supervisor<'a> {
 
     fn make_round(&mut self) -> anyhow::Result<()> {
         let (now, node) = (Instant::now(), self.fleet.shared.node());
-        ensure!(self.stop_by.is_none_or(|deadline| now < deadline), "the node did not stop within {STOP_TIMEOUT:?}");
+        ensure!(self.stop_by.is_none_or(|deadline| now < deadline), "the node did not stop in time");
         let is_serving = node.present().is_some();
         if self.ready_by.take_if(|deadline| is_serving || now > *deadline).is_some() {
             notify(NotifyState::Ready);
@@ -117,9 +119,8 @@ impl<'a> Supervisor<'a> {
         if is_serving && !std::mem::replace(&mut self.has_served, true) {
             tracing::info!("ready to serve");
         }
-        if std::mem::replace(&mut self.primary, node.primary()) != self.primary {
-            let primary = self.primary.map_or("none".into(), |primary| primary.to_string());
-            tracing::info!(primary, term = node.header().term.0, "the primary has changed");
+        if let (Some(last), None) = (std::mem::replace(&mut self.primary, node.primary()), self.primary) {
+            tracing::warn!(%last, "there is no primary");
         }
         if now - self.certificates_read >= TLS_REFRESH_INTERVAL {
             self.certificates_read = now;

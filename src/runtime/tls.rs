@@ -49,11 +49,11 @@ impl Tls {
         if std::mem::replace(&mut *self.seen.lock(), contents.clone()) == contents {
             return;
         }
-        let certificate = &self.options.accepting.certificate;
+        let certificate = &*self.options.accepting.certificate.to_string_lossy();
         match configs(&self.options, self.protocols) {
             Ok(configs) => {
                 *self.configs.lock() = configs;
-                tracing::info!(?certificate, "loaded the changed TLS files");
+                tracing::info!(certificate, "loaded the changed TLS files");
             }
             Err(error) => {
                 tracing::warn!(error = format!("{error:#}"), "the changed TLS files are unusable; keeping the old")

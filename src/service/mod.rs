@@ -96,6 +96,7 @@ pub struct Service {
     primary_seen: Cell<Moment>,
     driver: OnceCell<Waker>,
     is_turn_due: Cell<bool>,
+    was_called: Cell<bool>,
     spawner: Spawner,
     metrics: Metrics,
 }
@@ -174,6 +175,7 @@ impl Service {
         let mut pending = self.pending.borrow_mut();
         let (place, label, now) = (pending.vacant_entry(), Label::of(&call.request), self.now());
         let outcome = self.core.borrow_mut().submit(now, Ticket(place.key() as u64), call);
+        self.was_called.set(true);
         self.wake_driver();
         let Some(outcome) = outcome else {
             place.insert(Pending { sink: sink.clone(), tag, since: now, label });
@@ -203,6 +205,7 @@ impl Service {
             primary_seen: Cell::new(shared.now()),
             driver: OnceCell::new(),
             is_turn_due: Cell::new(false),
+            was_called: Cell::new(false),
             shared,
             spawner,
             metrics,
@@ -246,6 +249,11 @@ impl Service {
         };
         self.end_waits(now);
         core_has_more || hub_has_more
+    }
+
+    /// True if a request has come since this was last asked.
+    pub fn take_was_called(&self) -> bool {
+        self.was_called.take()
     }
 
     /// `busy` is the time that the executor has spent on tasks since the last call.

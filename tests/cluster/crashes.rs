@@ -38,7 +38,7 @@ fn a_single_node_comes_back_from_kill_9_and_from_sigterm() {
 
 #[test]
 fn a_frozen_primary_is_replaced_and_catches_up_when_it_thaws() {
-    let cluster = Cluster::start(3, &[]);
+    let cluster = Cluster::start(3, &["--election-timeout=2000"]);
     let load = Load::start(&cluster.client_config());
     let primary = cluster.primary();
     cluster[primary].signal(Signal::STOP);
@@ -55,6 +55,8 @@ fn sigterm_hands_the_primary_over() {
     for _ in 0..3 {
         let primary = cluster.primary();
         cluster[primary].stop();
+        let log = cluster[primary].log();
+        assert!(log.split_once("stopping").unwrap().1.contains("an epoch has begun"), "it left before it had an heir");
         load.wait_for_progress();
         cluster.start_all();
     }

@@ -1,7 +1,7 @@
 //! Clients that are too many, too slow or too greedy harm nobody else.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use flotilla::api::{Op, Put, Range, Request};
 use flotilla::client::Wait;
@@ -95,6 +95,7 @@ fn half_frames_and_noise_harm_no_other_client() {
             let mut socket = TcpStream::connect(address).unwrap();
             socket.set_read_timeout(Some(PATIENCE)).unwrap();
             socket.write_all(&[start, &noise].concat()).unwrap();
+            socket.shutdown(Shutdown::Write).ok();
             socket.read_to_end(&mut Vec::new()).ok();
         }
     }

@@ -17,6 +17,8 @@ use super::{PATIENCE, eventually, flotilla, scratch, wait_until};
 const CLIENT_PORT: u16 = 12_379;
 const PEER_PORT: u16 = 12_380;
 const METRICS_PORT: u16 = 12_381;
+/// Long enough that a busy machine causes no election. A closed connection starts one without it.
+const ELECTION_TIMEOUT: &str = "--election-timeout=10000";
 const LOG_LINES_SHOWN: usize = 40;
 
 /// Dropping it kills the process, and shows its log if the test has failed.
@@ -81,7 +83,10 @@ impl Node {
         command.args(["--name", &self.name, "--data-dir"]).arg(self.data_dir());
         command.args([format!("--listen-metrics-urls=http://{}:{METRICS_PORT}", self.host)]);
         command.args(["--listen-client-urls", &self.client_url(), "--listen-peer-urls", &self.peer_url()]);
-        command.args(&self.flags).stderr(File::create(self.directory.path().join("log")).unwrap());
+        command
+            .arg(ELECTION_TIMEOUT)
+            .args(&self.flags)
+            .stderr(File::create(self.directory.path().join("log")).unwrap());
         self.process = Some(command.spawn().unwrap());
     }
 
