@@ -15,6 +15,7 @@ use futures::future::LocalBoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use glommio::io::{DmaFile, OpenOptions};
 
+use super::descriptors::{PAUSE_IN_SHORTAGE, is_shortage};
 use super::files::RealFiles;
 use crate::storage::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest, FileName};
 use crate::types::{SHARDS_MAX, ShardId};
@@ -90,11 +91,8 @@ async fn write(root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::R
     let (_, file) = match open {
         Some(open) => open,
         None => {
-            let mut options = OpenOptions::new();
-            // Not rustix's `OFlags::DSYNC`, which is O_SYNC and would commit the file's times with every write.
-            options.write(true).custom_flags(libc::O_DSYNC);
             // Boxed, so that the future of every other write stays small.
-            let file = Box::pin(options.dma_open(root.join(request.file.path(request.shard)))).await?;
+            let file = Box::pin(open_durable(&root.join(request.file.path(request.shard)))).await?;
             open.insert((request.file, file))
         }
     };
@@ -114,6 +112,20 @@ async fn write(root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::R
     match file.write_at(buffer, offset).await? {
         written if written == bytes => Ok(()),
         written => Err(io::Error::other(format!("only {written} of {bytes} bytes were written; is the disk full?"))),
+    }
+}
+
+async fn open_durable(path: &Path) -> io::Result<DmaFile> {
+    let mut options = OpenOptions::new();
+    // Not rustix's `OFlags::DSYNC`, which is O_SYNC and would commit the file's times with every write.
+    options.write(true).custom_flags(libc::O_DSYNC);
+    loop {
+        // glommio's own conversion to `io::Error` loses the number.
+        let opened = options.dma_open(path).await;
+        match opened.map_err(|error| error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)) {
+            opened if is_shortage(&opened) => glommio::timer::sleep(PAUSE_IN_SHORTAGE).await,
+            opened => return opened,
+        }
     }
 }
 

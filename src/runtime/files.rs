@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FallocateFlags, OFlags, RenameFlags};
 use rustix::io::Errno;
 
+use super::descriptors::patiently;
 use crate::storage::{BLOCK_BYTES, Files};
 
 const FILE_MODE: u32 = 0o600;
@@ -65,8 +66,9 @@ impl Files for RealFiles {
     }
 
     fn create(&mut self, path: &str, bytes: u64) -> io::Result<()> {
-        let file =
-            OpenOptions::new().write(true).create(true).truncate(true).mode(FILE_MODE).open(self.root.join(path))?;
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(true).mode(FILE_MODE);
+        let file = patiently(|| options.open(self.root.join(path)))?;
         if bytes > 0 {
             rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
         }
@@ -78,7 +80,7 @@ impl Files for RealFiles {
     }
 
     fn sync(&mut self, path: &str) -> io::Result<()> {
-        File::open(self.root.join(path))?.sync_all()
+        patiently(|| File::open(self.root.join(path)))?.sync_all()
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {

@@ -5,6 +5,7 @@
 
 mod clock;
 mod data_dir;
+mod descriptors;
 pub mod disk;
 mod driver;
 mod executor;

@@ -48,36 +48,10 @@ pub fn check_memlock() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn raise(resource: Resource) -> io::Result<u64> {
+pub(super) fn raise(resource: Resource) -> io::Result<u64> {
     let maximum = getrlimit(resource).maximum;
     setrlimit(resource, Rlimit { current: maximum, maximum })?;
     Ok(maximum.unwrap_or(u64::MAX))
-}
-
-/// How many connections of each kind may be open, so that the log can always open its next file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Descriptors {
-    pub clients: usize,
-    /// As many again are kept for connections that this node opens.
-    pub peers: usize,
-    pub metrics: usize,
-}
-
-impl Descriptors {
-    pub fn plan(shard_count: usize, core_count: usize, clients_max: usize) -> anyhow::Result<Self> {
-        let limit = raise(Resource::Nofile).context("can't raise the limit on open files")?;
-        let limit = usize::try_from(limit).unwrap_or(usize::MAX);
-        let for_files = 32 + 8 * shard_count + 8 * core_count;
-        let limit_min = for_files + 64;
-        ensure!(
-            limit >= limit_min,
-            "the limit on open files is {limit}, and {limit_min} is the least: raise it with ulimit -n, or \
-             LimitNOFILE= in a systemd unit"
-        );
-        let sockets = limit - for_files;
-        let (peers, metrics) = ((sockets / 4).min(1024), (sockets / 16).min(64));
-        Ok(Self { clients: (sockets - 2 * peers - metrics).min(clients_max), peers, metrics })
-    }
 }
 
 /// The cores to run on. It must be read before any thread is pinned, since new threads inherit the pinning.

@@ -10,6 +10,8 @@ use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::descriptors::patiently;
+
 const MAGIC: &str = "flotilla";
 const VERSION: u32 = 1;
 
@@ -19,11 +21,11 @@ pub fn write(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
     let text = format!("{MAGIC} {VERSION} {}\n{body}", checksum(body.as_bytes()));
     let draft = path.with_extension("new");
     let replace = || {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file = patiently(|| File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft))?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
-        File::open(path.parent().expect("a file is in a directory"))?.sync_all()
+        patiently(|| File::open(path.parent().expect("a file is in a directory")))?.sync_all()
     };
     replace().with_context(|| format!("can't write {path:?}"))
 }

@@ -8,14 +8,14 @@ use itertools::Itertools;
 
 use super::clock::Doorbells;
 use super::data_dir::{DataDir, MemberIdentity};
+use super::descriptors::Descriptors;
 use super::executor::{self, Fleet};
 use super::listen::{self, Listener, Room};
 use super::mail::{ClientConnection, Letter, Mail};
 use super::peer::{self, Gate};
-use super::preflight::{self, Descriptors};
 use super::supervisor::Supervisor;
 use super::tls::{CLIENT_PROTOCOLS, Tls};
-use super::{logging, socket};
+use super::{logging, preflight, socket};
 use crate::api::Term;
 use crate::config::{ClusterState, Config, urls};
 use crate::metrics::Families;

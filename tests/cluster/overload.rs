@@ -33,7 +33,7 @@ fn frame(request: Op) -> Vec<u8> {
 
 /// Enough to fill several log segments, each of which is a file to open.
 fn write_a_lot(client: &flotilla::client::Client) {
-    (0..48).for_each(|_| _ = client.put("large", vec![7; 1 << 20]).wait().unwrap());
+    (0..12).for_each(|_| _ = client.put("large", vec![7; 1 << 20]).wait().unwrap());
 }
 
 #[test]
@@ -54,18 +54,19 @@ fn connections_past_the_limit_are_closed_and_leave_descriptors_for_the_log() {
 }
 
 #[test]
-fn running_out_of_descriptors_only_delays_new_connections() {
+fn running_out_of_descriptors_only_delays_connections_and_writes() {
     let node = Node::alone(&["--shards=1"]);
     let client = node.client();
     client.put("key", "before").wait().unwrap();
     let pid = Pid::from_raw(node.pid().cast_signed());
-    let open = std::fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap().count() as u64;
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let ample = prlimit(pid, Resource::Nofile, Rlimit { current: Some(open + 20), maximum }).unwrap();
-    let crowd: Vec<_> = (0..60).map(|_| connect(node.client_address(), &[])).collect();
-    node.wait_for_log("Too many open files");
-    client.put("key", "during").wait().unwrap();
+    let ample = prlimit(pid, Resource::Nofile, Rlimit { current: Some(0), maximum }).unwrap();
+    let crowd: Vec<_> = (0..20).map(|_| connect(node.client_address(), &[])).collect();
+    node.wait_for_log("can't accept a connection");
+    let writer = std::thread::spawn(move || write_a_lot(&client));
+    node.wait_for_log("storage waits for a file descriptor");
     prlimit(pid, Resource::Nofile, ample).unwrap();
+    writer.join().unwrap();
     assert!(crowd.iter().all(is_served));
 }
 
