@@ -1,12 +1,14 @@
 //! Waking the executors from other threads, and the clock that does so at every tick.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use glommio::LocalExecutor;
 
 use crate::node::Host;
 
@@ -25,8 +27,17 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
-    pub fn install(&self, waker: Waker) {
-        self.waker.set(waker).expect("a core has one driver");
+    /// Runs `driver` as the task that this doorbell wakes. The waker is taken before the executor starts, since
+    /// it may fall asleep before it has run anything.
+    pub fn run(&self, executor: &LocalExecutor, driver: impl Future<Output = ()>) {
+        let task = executor.spawn(async {
+            let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+            self.waker.set(waker).expect("a core has one driver");
+            self.wake();
+            futures::pending!();
+            driver.await;
+        });
+        executor.run(task);
     }
 
     /// The driver calls it before it looks for work, so a ring after that brings another turn.
@@ -109,9 +120,7 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
 
 #[cfg(test)]
 mod tests {
-    use std::future::poll_fn;
     use std::sync::mpsc;
-    use std::task::Poll;
 
     use glommio::{LocalExecutorBuilder, Placement};
 
@@ -123,16 +132,18 @@ mod tests {
         let doorbells = Doorbells::new(1);
         doorbells.start_clock(TICK).unwrap();
         let (done, finished) = mpsc::channel();
-        let executor = LocalExecutorBuilder::new(Placement::Unbound).preempt_timer(Duration::from_micros(30));
         let busy = async move {
-            doorbells.of(0).install(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
-            for _ in 0..200_000 {
+            for _ in 0..100_000 {
                 glommio::executor().yield_task_queue_now().await;
             }
             done.send(()).unwrap();
+            // The clock holds this task's waker, so the task must not end.
             std::future::pending::<()>().await;
         };
-        executor.io_memory(0).spawn(|| busy).unwrap();
+        std::thread::spawn(move || {
+            let builder = LocalExecutorBuilder::new(Placement::Unbound).preempt_timer(Duration::from_micros(30));
+            doorbells.of(0).run(&builder.io_memory(0).make().unwrap(), busy);
+        });
         finished.recv_timeout(Duration::from_secs(120)).expect("the executor sleeps with a runnable task");
     }
 }

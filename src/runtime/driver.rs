@@ -53,9 +53,7 @@ impl<'a> Driver<'a> {
     }
 
     pub async fn run(mut self) -> ! {
-        let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-        self.service.set_driver(waker.clone());
-        self.doorbell.install(waker);
+        self.service.set_driver(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
         loop {
             poll_fn(|context| if self.take_turn(context) { Poll::Ready(()) } else { Poll::Pending }).await;
             glommio::executor().yield_task_queue_now().await;

@@ -64,7 +64,7 @@ pub fn spawn(fleet: Arc<Fleet>, index: usize, cpu: usize, letters: UnboundedRece
         match made.and_then(|executor| Ok((executor, open_shards(&fleet, index)?))) {
             Ok((executor, shards)) => {
                 fleet.all_open.wait();
-                executor.run(serve(&fleet, index, shards, letters));
+                fleet.doorbells.of(index).run(&executor, serve(&fleet, index, shards, letters));
             }
             Err(error) => fleet.mail.report(Report::Failed(error)),
         }
