@@ -15,7 +15,7 @@ fn a_cluster_grows_to_three_replaces_a_member_and_shrinks_to_one_under_load() {
     let client = cluster.client();
     eventually("the learner is promoted", || {
         let promoted = client.execute(MemberRequest::Promote { id: learner.id }).wait();
-        client.members().wait().unwrap().iter().all(|member| !member.is_learner).then_some(()).ok_or(promoted)
+        client.members().wait().unwrap().iter().all(|member| !member.is_learner).then_some(()).ok_or(promoted.err())
     });
     cluster.add("voter", false);
     load.wait_for_progress();

@@ -72,7 +72,13 @@ impl Cluster {
         let (client, url) = (self.client(), node.peer_url());
         let member = eventually("the member is listed", || {
             let added = client.execute(MemberRequest::Add { peer_urls: vec![url.clone()], is_learner }).wait();
-            client.members().wait().unwrap().into_iter().find(|member| member.peer_urls == [url.clone()]).ok_or(added)
+            client
+                .members()
+                .wait()
+                .unwrap()
+                .into_iter()
+                .find(|member| member.peer_urls == [url.clone()])
+                .ok_or(added.err())
         });
         node.flags.extend(self.flags.iter().cloned().chain([initial_cluster(self.nodes.iter().chain([&node]))]));
         node.start();
@@ -87,7 +93,7 @@ impl Cluster {
         let client = self.client();
         eventually("the member is not listed", || {
             match client.members().wait().unwrap().iter().find(|member| member.peer_urls == [node.peer_url()]) {
-                Some(member) => Err(client.execute(MemberRequest::Remove { id: member.id }).wait()),
+                Some(member) => Err(client.execute(MemberRequest::Remove { id: member.id }).wait().err()),
                 None => Ok(()),
             }
         });
