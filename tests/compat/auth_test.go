@@ -77,6 +77,7 @@ func (g *generator) operatorStep() {
 }
 
 func (g *generator) enableAuth() {
+	g.noEmptySpans = true
 	g.logIn("root")
 	g.call("Auth.AuthEnable", &pb.AuthEnableRequest{})
 	g.call("Auth.UserAdd", &pb.AuthUserAddRequest{Name: "root", Password: "secret"})

@@ -1,6 +1,7 @@
 package compat
 
 import (
+	"bytes"
 	"math/rand/v2"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -12,6 +13,8 @@ type generator struct {
 	*pair
 	// A follower's serializable read may rightly be stale.
 	linearizableOnly bool
+	// Whether etcd permits a span that holds no key depends on the shape of its tree of permissions.
+	noEmptySpans bool
 }
 
 func newGenerator(p *pair, seed uint64) *generator {
@@ -47,7 +50,9 @@ func (g *generator) span() (key, end []byte) {
 	case 1:
 		return g.key(), []byte{0}
 	case 2, 3:
-		return g.key(), g.key()
+		if key, end = g.key(), g.key(); !g.noEmptySpans || (len(key) > 0 && bytes.Compare(key, end) < 0) {
+			return key, end
+		}
 	case 4:
 		first := oneOf[byte](g, 'a', 'b', 'c')
 		return []byte{first}, []byte{first + 1}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strings"
 	"testing"
@@ -58,10 +59,11 @@ func newPair(t *testing.T, flotilla *server, via transport) *pair {
 
 func overGRPC(ctx context.Context, to *side, method protoreflect.MethodDescriptor, request, reply proto.Message) error {
 	path := fmt.Sprintf("/%s/%s", method.Parent().FullName(), method.Name())
+	anySize := grpc.MaxCallRecvMsgSize(math.MaxInt32)
 	if !method.IsStreamingServer() {
-		return to.connection.Invoke(ctx, path, request, reply)
+		return to.connection.Invoke(ctx, path, request, reply, anySize)
 	}
-	stream, err := to.connection.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, path)
+	stream, err := to.connection.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, path, anySize)
 	if err != nil {
 		return err
 	}

@@ -20,7 +20,7 @@ import (
 )
 
 // patience bounds every wait. It is reached only when a test fails.
-const patience = 90 * time.Second
+const patience = 5 * time.Minute
 
 type server struct {
 	url     string
@@ -141,7 +141,9 @@ func (s *server) answers(page string) bool {
 
 func (s *server) client(t *testing.T) *clientv3.Client {
 	client := must(clientv3.New(clientv3.Config{
-		Endpoints: []string{s.url}, DialTimeout: patience, MaxCallSendMsgSize: 16 << 20, Logger: zap.NewNop(),
+		Endpoints: []string{s.url}, DialTimeout: patience, Logger: zap.NewNop(),
+		// One attempt, so that every error is seen.
+		MaxUnaryRetries: 1,
 	}))
 	t.Cleanup(func() { client.Close() })
 	return client

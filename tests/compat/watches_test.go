@@ -3,11 +3,13 @@ package compat
 import (
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 )
 
 // A watchStream keeps what one server has sent for each watch, without regard to how events were grouped.
@@ -31,7 +33,7 @@ type watches struct {
 func newWatches(g *generator) *watches {
 	w := &watches{generator: g}
 	for index, s := range g.sides {
-		stream := must(pb.NewWatchClient(s.connection).Watch(g.contextOf(g.t.Context(), s)))
+		stream := must(pb.NewWatchClient(s.connection).Watch(g.contextOf(g.t.Context(), s), grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 		responses := make(chan *pb.WatchResponse, 1<<16)
 		go func() {
 			defer close(responses)

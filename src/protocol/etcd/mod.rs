@@ -22,9 +22,6 @@ mod web;
 pub use grpc::serve_grpc;
 pub use http1::serve_http;
 
-/// The release of etcd whose API this is. Clients choose features by it and parse each part as an integer.
-const ETCD_VERSION: &str = "3.7.0";
-
 /// The most that a request's headers may take in HTTP/2.
 const HEADER_BYTES_MAX: usize = 16 << 10;
 

@@ -7,10 +7,9 @@ use http::request::Parts;
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use super::ETCD_VERSION;
 use super::call::Session;
 use super::services::maintenance;
-use crate::api::{AlarmKind, Error, Op, Range, Request, Span};
+use crate::api::{AlarmKind, ETCD_VERSION, Error, Op, Range, Request, Span};
 use crate::service::Service;
 use crate::types::Caller;
 

@@ -5,8 +5,7 @@ use futures::StreamExt;
 use prost::Message;
 
 use super::{Answer, MISMATCH, header};
-use crate::api::{Alarm, AlarmKind, AlarmRequest, Error, MemberId, Request, Response, Revision};
-use crate::protocol::etcd::ETCD_VERSION;
+use crate::api::{Alarm, AlarmKind, AlarmRequest, ETCD_VERSION, Error, MemberId, Request, Response, Revision};
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto::alarm_member::AlarmType;
