@@ -13,6 +13,9 @@ use crate::mvcc::Replica;
 /// What a turn costs on each shard, however few changes it reads.
 const WORK_PER_SHARD: usize = 8;
 
+/// How many watches ended by compaction a stream remembers, to answer their cancels.
+const OVERTAKEN_WATCHES_MAX: usize = 4096;
+
 impl Hub {
     /// Catching up fills only half of a stream's buffer, or it would make the stream's live watchers lag.
     fn can_work(&self, id: StreamId) -> bool {
@@ -93,7 +96,14 @@ impl Hub {
     /// As in etcd, the response's header has no revision.
     fn report_compacted(&mut self, id: StreamId, cohort: Cohort, mark: Revision) -> usize {
         let members = self.streams[id.0].lagging.remove(&cohort).unwrap_or_default();
-        members.iter().for_each(|&key| self.end(key, Revision(0), Notice::Compacted(mark)));
+        for &key in &members {
+            let overtaken = &mut self.streams[id.0].overtaken;
+            if overtaken.len() >= OVERTAKEN_WATCHES_MAX {
+                overtaken.pop_first();
+            }
+            overtaken.insert(self.watchers[key].id);
+            self.end(key, Revision(0), Notice::Compacted(mark));
+        }
         members.len()
     }
 }

@@ -86,8 +86,11 @@ impl Hub {
             }
             (WatchRequest::Create(_), None) => self.refuse(replica, stream, Error::NoPrimary),
             (WatchRequest::Cancel(id), _) => {
-                if let Some(&watcher) = self.streams[stream.0].watchers.get(&id) {
-                    self.end(watcher, present.unwrap_or(self.feed.complete()), Notice::Canceled);
+                let (revision, state) = (present.unwrap_or(self.feed.complete()), &mut self.streams[stream.0]);
+                if let Some(&watcher) = state.watchers.get(&id) {
+                    self.end(watcher, revision, Notice::Canceled);
+                } else if state.overtaken.remove(&id) {
+                    state.outbox_to_fill(stream, &mut self.ready).push_notice(id, revision, Notice::Canceled, 1);
                 }
             }
             (WatchRequest::Progress, Some(present)) => self.request_progress(stream, present),
@@ -188,6 +191,7 @@ impl Hub {
         stream.progress_revision_min = present;
         let key = self.watchers.vacant_key();
         stream.watchers.insert(watcher.id, key);
+        stream.overtaken.remove(&watcher.id);
         if create.start_revision > present {
             stream.future_starts.insert((create.start_revision, key));
         }

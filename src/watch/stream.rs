@@ -52,6 +52,8 @@ pub struct Pass {
 #[derive(Default)]
 pub struct Stream {
     pub watchers: BTreeMap<WatchId, WatcherKey>,
+    /// Watches that compaction has ended. etcd's clients still cancel those, and some wait for the answer.
+    pub overtaken: BTreeSet<WatchId>,
     next_id: WatchId,
     pub outbox: Outbox,
     /// The furthest behind comes first. No cohort is empty.

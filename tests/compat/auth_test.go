@@ -1,6 +1,8 @@
 package compat
 
 import (
+	"hash/crc32"
+	"slices"
 	"testing"
 
 	"go.etcd.io/etcd/api/v3/authpb"
@@ -44,7 +46,9 @@ func (g *generator) authStep() {
 	case kind < 19:
 		g.call("Auth.RoleDelete", &pb.AuthRoleDeleteRequest{Role: role})
 	case kind < 26:
-		permission := &authpb.Permission{PermType: authpb.Permission_Type(g.IntN(3)), Key: key, RangeEnd: end}
+		// A span keeps its access: granted another, etcd may or may not drop the old one.
+		access := authpb.Permission_Type(crc32.ChecksumIEEE(slices.Concat(key, end, []byte(role))) % 3)
+		permission := &authpb.Permission{PermType: access, Key: key, RangeEnd: end}
 		g.call("Auth.RoleGrantPermission", &pb.AuthRoleGrantPermissionRequest{Name: role, Perm: permission})
 	case kind < 29:
 		g.call("Auth.RoleRevokePermission", &pb.AuthRoleRevokePermissionRequest{Role: role, Key: key, RangeEnd: end})

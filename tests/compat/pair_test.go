@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
@@ -188,6 +189,9 @@ func blur(message proto.Message) {
 		slices.SortFunc(m.Keys, bytes.Compare)
 	case *pb.LeaseLeasesResponse:
 		slices.SortFunc(m.Leases, func(a, b *pb.LeaseStatus) int { return cmp.Compare(a.ID, b.ID) })
+	case *pb.AuthRoleGetResponse:
+		slices.SortFunc(m.Perm, func(a, b *authpb.Permission) int { return strings.Compare(text(a), text(b)) })
+		m.Perm = slices.CompactFunc(m.Perm, func(a, b *authpb.Permission) bool { return proto.Equal(a, b) })
 	case *pb.HashResponse:
 		presence(&m.Hash)
 	case *pb.HashKVResponse:

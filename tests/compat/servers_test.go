@@ -20,7 +20,7 @@ import (
 )
 
 // patience bounds every wait. It is reached only when a test fails.
-const patience = 5 * time.Minute
+const patience = 70 * time.Second
 
 type server struct {
 	url     string
