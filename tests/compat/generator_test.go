@@ -3,6 +3,7 @@ package compat
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
@@ -158,6 +159,22 @@ func (g *generator) branch(depth int) []*pb.RequestOp {
 	return ops
 }
 
+// stopsEtcd is true of the transactions that may keep the value or lease of a key that they have deleted. etcd 3.7
+// exits on those.
+func stopsEtcd(request *pb.TxnRequest) bool {
+	deletes, keeps := false, false
+	var visit func(*pb.TxnRequest)
+	visit = func(txn *pb.TxnRequest) {
+		for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
+			deletes = deletes || op.GetRequestDeleteRange() != nil
+			keeps = keeps || op.GetRequestPut().GetIgnoreValue() || op.GetRequestPut().GetIgnoreLease()
+			visit(op.GetRequestTxn())
+		}
+	}
+	visit(request)
+	return deletes && keeps
+}
+
 func putOp(request *pb.PutRequest) *pb.RequestOp {
 	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: request}}
 }
@@ -176,7 +193,11 @@ func (g *generator) dataStep() {
 	case kind < 57:
 		g.call("KV.DeleteRange", g.deletion())
 	case kind < 87:
-		g.call("KV.Txn", g.txn(0))
+		request := g.txn(0)
+		for stopsEtcd(request) {
+			request = g.txn(0)
+		}
+		g.call("KV.Txn", request)
 	case kind < 92:
 		// Long enough that no lease expires during a run.
 		g.call("Lease.LeaseGrant", &pb.LeaseGrantRequest{ID: g.lease(), TTL: oneOf[int64](g, 3600, 9e9, 9e9+1)})

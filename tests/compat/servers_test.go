@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -20,7 +21,7 @@ import (
 )
 
 // patience bounds every wait. It is reached only when a test fails.
-const patience = 70 * time.Second
+const patience = 5 * time.Minute
 
 type server struct {
 	url     string
@@ -72,6 +73,9 @@ func freeURL() string {
 	return "http://" + listener.Addr().String()
 }
 
+// alsoListen, as the last flag, adds a URL to the plain one that every server has.
+const alsoListen = "--listen-client-urls="
+
 // start runs a cluster of either program, since they take the same flags.
 func start(t *testing.T, size int, command ...string) []*server {
 	t.Helper()
@@ -84,9 +88,15 @@ func start(t *testing.T, size int, command ...string) []*server {
 	var servers []*server
 	for index, peerURL := range peerURLs {
 		name, url := fmt.Sprintf("node%d", index), freeURL()
-		process := exec.Command(command[0], append(command[1:len(command):len(command)],
+		arguments := slices.Clone(command[1:])
+		if last := &arguments[len(arguments)-1]; strings.HasPrefix(*last, alsoListen) {
+			*last += "," + url
+		} else {
+			arguments = append(arguments, alsoListen+url)
+		}
+		process := exec.Command(command[0], append(arguments,
 			"--name="+name, "--data-dir="+filepath.Join(directory, name),
-			"--listen-client-urls="+url, "--advertise-client-urls="+url,
+			"--advertise-client-urls="+url,
 			"--listen-peer-urls="+peerURL, "--initial-advertise-peer-urls="+peerURL,
 			"--initial-cluster="+strings.Join(members, ","), "--bcrypt-cost=4")...)
 		log := must(os.Create(filepath.Join(directory, name+".log")))

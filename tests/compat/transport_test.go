@@ -17,7 +17,10 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -39,11 +42,11 @@ func dialRaw(t *testing.T, s *server, settings ...http2.Setting) *rawClient {
 	return client
 }
 
-func (c *rawClient) send(path string, data []byte, ends bool, metadata ...string) {
+func (c *rawClient) send(path string, data []byte, ends bool, headers ...string) {
 	c.stream += 1 + c.stream%2
 	var block bytes.Buffer
 	encoder := hpack.NewEncoder(&block)
-	fields := append([]string{":method", "POST", ":scheme", "http", ":authority", "localhost", ":path", path, "content-type", "application/grpc"}, metadata...)
+	fields := append([]string{":method", "POST", ":scheme", "http", ":authority", "localhost", ":path", path, "content-type", "application/grpc"}, headers...)
 	for index := 0; index < len(fields); index += 2 {
 		check(c.t, encoder.WriteField(hpack.HeaderField{Name: fields[index], Value: fields[index+1], Sensitive: true}))
 	}
@@ -101,6 +104,20 @@ func TestABadCallFailsAloneAndItsConnectionLivesOn(t *testing.T) {
 	for answered := false; !answered; {
 		ping, ok := must(c.ReadFrame()).(*http2.PingFrame)
 		answered = ok && ping.IsAck() && ping.Data[0] == 7
+	}
+}
+
+func TestTheAuthorityOfOlderGoClientsIsIgnored(t *testing.T) {
+	t.Parallel()
+	ctx, node := patiently(t), startFlotilla(t)
+	for _, authority := range []string{node.url, "https://host:2379", "#initially=[" + strings.Repeat(node.url+";", 9) + "]"} {
+		connection := must(grpc.NewClient(strings.TrimPrefix(node.url, "http://"),
+			grpc.WithAuthority(authority), grpc.WithTransportCredentials(insecure.NewCredentials())))
+		// Each call's number enters the header table, which in time makes the client spell the authority again.
+		for call := range 200 {
+			must(pb.NewMaintenanceClient(connection).Status(metadata.AppendToOutgoingContext(ctx, "call", fmt.Sprint(call)), &pb.StatusRequest{}))
+		}
+		check(t, connection.Close())
 	}
 }
 

@@ -1,5 +1,6 @@
 //! gRPC over HTTP/2. One task serves a connection and all its calls.
 
+mod authority;
 mod connection;
 mod responder;
 mod socket;

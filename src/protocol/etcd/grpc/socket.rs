@@ -11,6 +11,8 @@ use std::task::{Context, Poll, ready};
 
 use futures::io::{AsyncRead, AsyncWrite};
 
+use super::authority::AuthorityMender;
+
 /// Output is written before the turn ends once it reaches this size.
 const OUTPUT_BYTES_MAX: usize = 256 << 10;
 
@@ -21,6 +23,7 @@ pub struct CoalescingSocket<S>(Rc<RefCell<State<S>>>);
 
 struct State<S> {
     stream: S,
+    mender: AuthorityMender,
     output: Vec<u8>,
     written: usize,
     needs_flush: bool,
@@ -39,6 +42,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
     pub fn new(stream: S) -> Self {
         Self(Rc::new(RefCell::new(State {
             stream,
+            mender: AuthorityMender::default(),
             output: Vec::new(),
             written: 0,
             needs_flush: false,
@@ -92,11 +96,11 @@ impl<S: AsyncRead + Unpin> tokio::io::AsyncRead for CoalescingSocket<S> {
         context: &mut Context<'_>,
         buffer: &mut tokio::io::ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut state = self.0.borrow_mut();
+        let state = &mut *self.0.borrow_mut();
         if std::mem::replace(&mut state.reading_waits, true) {
             return Poll::Pending;
         }
-        let count = ready!(Pin::new(&mut state.stream).poll_read(context, buffer.initialize_unfilled()))?;
+        let count = ready!(state.mender.poll_read(Pin::new(&mut state.stream), context, buffer.initialize_unfilled()))?;
         buffer.advance(count);
         state.reading_waits = false;
         Poll::Ready(Ok(()))
