@@ -14,6 +14,7 @@ from .tools import WORK, Tools, output_of, wait_for
 
 ETCD_QUOTA_BYTES = 16 << 30
 HISTORY_BYTES_MAX = 200 << 20
+START_SECONDS_MAX = 20
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Cluster:
         shutil.rmtree(self.directory)
 
     def wait_until_serving(self, node: Node) -> None:
-        wait_for(f"{self.server.product} to serve", partial(self._serves, node), interval_seconds=0.005)
+        wait_for(f"{self.server.product} to serve", partial(self._serves, node), START_SECONDS_MAX, 0.005)
 
     def primary(self) -> Node:
         def find() -> Node | None:
