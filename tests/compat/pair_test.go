@@ -52,10 +52,14 @@ type pair struct {
 
 func newPair(t *testing.T, flotilla *server, via transport) *pair {
 	p := &pair{t: t, transport: via, revision: 1, outcomes: map[string]int{}}
-	for index, s := range []*server{startEtcd(t), flotilla} {
-		p.sides[index] = &side{server: s, connection: s.client(t).ActiveConnection(), tokens: map[string]string{}}
-	}
+	p.connect(startEtcd(t), flotilla)
 	return p
+}
+
+func (p *pair) connect(etcd, flotilla *server) {
+	for index, s := range []*server{etcd, flotilla} {
+		p.sides[index] = &side{server: s, connection: s.client(p.t).ActiveConnection(), tokens: map[string]string{}}
+	}
 }
 
 func overGRPC(ctx context.Context, to *side, method protoreflect.MethodDescriptor, request, reply proto.Message) error {

@@ -79,6 +79,12 @@ const alsoListen = "--listen-client-urls="
 // start runs a cluster of either program, since they take the same flags.
 func start(t *testing.T, size int, command ...string) []*server {
 	t.Helper()
+	return startPrepared(t, size, func([]string) {}, command...)
+}
+
+// startPrepared first gives prepare the flags that say who each member is, which a restore takes too.
+func startPrepared(t *testing.T, size int, prepare func(member []string), command ...string) []*server {
+	t.Helper()
 	directory := t.TempDir()
 	var peerURLs, members []string
 	for index := range size {
@@ -94,11 +100,14 @@ func start(t *testing.T, size int, command ...string) []*server {
 		} else {
 			arguments = append(arguments, alsoListen+url)
 		}
-		process := exec.Command(command[0], append(arguments,
-			"--name="+name, "--data-dir="+filepath.Join(directory, name),
-			"--advertise-client-urls="+url,
-			"--listen-peer-urls="+peerURL, "--initial-advertise-peer-urls="+peerURL,
-			"--initial-cluster="+strings.Join(members, ","), "--bcrypt-cost=4")...)
+		member := []string{
+			"--name=" + name, "--data-dir=" + filepath.Join(directory, name),
+			"--initial-advertise-peer-urls=" + peerURL, "--initial-cluster=" + strings.Join(members, ","),
+		}
+		prepare(member)
+		process := exec.Command(command[0], slices.Concat(arguments, member, []string{
+			"--advertise-client-urls=" + url, "--listen-peer-urls=" + peerURL, "--bcrypt-cost=4",
+		})...)
 		log := must(os.Create(filepath.Join(directory, name+".log")))
 		process.Stdout, process.Stderr = log, log
 		process.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
