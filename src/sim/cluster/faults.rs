@@ -35,6 +35,10 @@ impl Cluster {
         }
     }
 
+    pub fn disk(&self, place: usize) -> &FakeDisk {
+        &self.machines[place].disk
+    }
+
     /// The machine's disk, to arrange a fault on it. From now on the node may stop with a storage error.
     pub fn faulty_disk(&mut self, place: usize) -> &mut FakeDisk {
         self.machines[place].is_disk_faulty = true;
