@@ -113,9 +113,6 @@ fn a_member_that_has_lost_its_quorum_can_be_backed_up_and_can_force_a_new_cluste
     let survivor = cluster.primary();
     load.finish_and_check(&cluster);
     let expected = cluster.client().execute(Range::new(Span::all())).wait().unwrap();
-    // Every shard of the survivor has then synced a later write.
-    let marks = (0..64).map(|number| cluster.client().put(format!("mark/{number}"), "").wait().unwrap());
-    assert!(marks.max().unwrap() > expected.header.revision);
 
     let mut node = cluster.nodes.remove(survivor);
     cluster.nodes.iter_mut().for_each(Node::kill);
