@@ -70,10 +70,10 @@ fn run(seed: u64) -> usize {
         prefixes.extend(salvaged(&cluster, rng.usize(..3)));
     }
     cluster.heal();
-    cluster.insist("every member has caught up", &[], |cluster| {
-        cluster.places().all(|place| cluster.has_caught_up(place))
+    cluster.insist("every member's disk alone gives the whole history", &[], |cluster| {
+        let is_whole = |revisions: Revisions| revisions.len() as i64 + 1 == cluster.history().revision().0;
+        cluster.places().all(|place| cluster.has_caught_up(place) && salvaged(cluster, place).is_some_and(is_whole))
     });
-    cluster.run_for(millis(500));
 
     let history = cluster.history();
     let truth = by_revision(history.events(Revision::FIRST, history.revision()).iter().map(|event| &event.kv));
@@ -84,8 +84,6 @@ fn run(seed: u64) -> usize {
         has_voided
     };
     assert!(prefixes.len() >= 30, "refusals are rare");
-    let primary = cluster.primary().expect("the cluster has healed");
-    assert!(salvaged(&cluster, primary).is_some_and(|all| all.len() >= truth.len()), "a quiet disk loses nothing");
     prefixes.iter().filter(voided).count()
 }
 
