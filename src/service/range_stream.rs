@@ -29,6 +29,7 @@ impl Service {
             caller,
             range,
             keys_wanted,
+            page_keys: PAGE_KEYS,
             first: None,
             page: VecDeque::new(),
             has_more: true,
@@ -47,6 +48,8 @@ struct Pages {
     /// What is left to read.
     range: Range,
     keys_wanted: i64,
+    /// Falls when a page of large values is more than the store returns at once.
+    page_keys: i64,
     /// The header and the count that came with the first page.
     first: Option<(Header, i64)>,
     page: VecDeque<KeyValue>,
@@ -84,8 +87,14 @@ impl Pages {
         {
             return Err(Error::Unsupported);
         }
-        let request = Request::Kv(Op::Range(Range { limit: self.keys_wanted.min(PAGE_KEYS), ..range.clone() }));
-        let reply = self.service.call(Call { request, caller: self.caller.clone(), once: None }).await?;
+        let reply = loop {
+            let request =
+                Request::Kv(Op::Range(Range { limit: self.keys_wanted.min(self.page_keys), ..range.clone() }));
+            match self.service.call(Call { request, caller: self.caller.clone(), once: None }).await {
+                Err(Error::ResponseTooLarge) if self.page_keys > 1 => self.page_keys /= 2,
+                outcome => break outcome?,
+            }
+        };
         let Response::Kv(OpResult::Range(page)) = reply.response else {
             unreachable!("a range is answered by a range")
         };
