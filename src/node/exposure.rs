@@ -10,6 +10,7 @@ use super::epoch::Epoch;
 use super::mail::Outbox;
 use super::slot::Gate;
 use crate::api::{Member, Revision};
+use crate::auth::AuthState;
 use crate::meta::{Meta, MetaChange};
 use crate::mvcc::{Partition, Replica};
 use crate::order::{Notice, Notices, PositionCell};
@@ -68,6 +69,18 @@ impl Node {
 
     pub(super) fn gate(&self) -> Gate {
         Gate::of(&self.exposure.lock().meta)
+    }
+
+    /// The users and roles as of the end of the applied log. A node that has just started knows no better.
+    pub(super) fn staged_auth(&self) -> AuthState {
+        let exposure = self.exposure.lock();
+        let mut auth = exposure.meta.auth.clone();
+        for (_, change) in &exposure.unexposed {
+            if let MetaChange::Auth(change) = change {
+                auth.apply(change);
+            }
+        }
+        auth
     }
 
     pub(super) fn leases_size_bytes(&self) -> u64 {

@@ -129,11 +129,8 @@ pub fn found(files: &mut dyn Files, image: &Image, term: Term) -> Result<(), Sto
     };
     let configuration = Configuration { voters: ids(false), learners: ids(true) };
     let base = EntryId { term, index: LogIndex(1) };
-    let receipts = if image.position == Position::ORIGIN {
-        Receipts::default()
-    } else {
-        Receipts::forgotten_through(image.position.revision)
-    };
+    // A change to keys that the image holds was first tried when the store was at an earlier revision.
+    let receipts = Receipts::forgotten_through(image.position.revision.previous());
     for (shard, partition) in (0..).map(ShardId).zip(&image.partitions) {
         let head = Head { shard, position: image.position, base, configuration: configuration.clone() };
         let mut writer = ImageWriter::new(&head, image.meta.clone(), partition, &receipts);

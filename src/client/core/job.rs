@@ -41,7 +41,7 @@ pub(super) enum Work {
 pub(super) struct Numbered {
     pub call: u64,
     /// Seen before the first attempt.
-    revision: Revision,
+    pub revision: Revision,
 }
 
 impl Work {

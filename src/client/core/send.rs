@@ -114,9 +114,11 @@ impl Core {
             connection.login_number = self.login.number;
             native::put_frame(&mut connection.unwritten, Kind::TOKEN, 0, self.login.token.0.as_bytes());
         }
-        match &job.work {
+        match &mut job.work {
             Work::Call { request, numbered } => {
                 let start = connection.unwritten.len();
+                // The call may have been made before any server had told the client a revision.
+                numbered.iter_mut().filter(|_| !job.in_doubt).for_each(|numbered| numbered.revision = self.revision);
                 let once = numbered.map(|numbered| self.session.once(numbered, job.in_doubt));
                 native::put_request(&mut connection.unwritten, id, request, once);
                 if connection.unwritten.len() - start - HEADER_BYTES > connection.request_bytes_max() {

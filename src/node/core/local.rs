@@ -41,7 +41,13 @@ impl Core {
             Some(present) if present.revision >= revision => self.read(pending, present.revision),
             _ if revision >= Revision::FIRST => self.waiting_reads.wait(revision, pending),
             _ if needs_data => self.respond(pending.origin, Err(Error::NoPrimary)),
-            _ => self.read(pending, self.node.exposed.load().revision),
+            _ => {
+                let Call { caller, request, .. } = &pending.call;
+                match self.node.staged_auth().authorize(caller, request, self.node.host.unix_seconds()) {
+                    Ok(()) => self.read(pending, self.node.exposed.load().revision),
+                    Err(error) => self.respond(pending.origin, Err(error)),
+                }
+            }
         }
     }
 
