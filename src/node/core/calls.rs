@@ -121,11 +121,16 @@ impl Core {
 
     fn evaluate(&mut self, pending: Pending) {
         let epoch = self.seen.standing.epoch.as_ref().expect("only the primary evaluates");
+        let is_epoch_young = self.now - self.seen.primary_changed < self.node.settings.heartbeat * 4;
         match turn::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out) {
             None => self.park(pending),
             Some(evaluated) if matches!(evaluated.result, Err(Error::NotPrimary)) => {
                 self.node.tell_steward(StewardEvent::HandOver(None), &mut self.out);
                 self.park(pending);
+            }
+            // A new primary has yet to hear from every member, and the removal of the old one always finds it so.
+            Some(evaluated) if matches!(evaluated.result, Err(Error::Unhealthy)) && is_epoch_young => {
+                self.park(pending)
             }
             // A full backlog says nothing about the data, and waiting behind it would defeat the refusal.
             Some(evaluated) if matches!(evaluated.result, Err(Error::TooManyRequests)) && !evaluated.has_written => {

@@ -1,7 +1,6 @@
 //! Answers from the state that this node exposes.
 
 use super::Core;
-
 use super::calls::{Origin, Pending};
 use super::jobs::Work;
 use crate::api::{
@@ -77,10 +76,12 @@ impl Core {
                 Request::Hash { revision } => *revision < Revision::FIRST,
                 _ => false,
             };
-        if is_overtaken && self.now < pending.deadline {
+        if !is_overtaken {
+            self.respond(pending.origin, self.reply(present, result));
+        } else if self.now < pending.deadline {
             self.waiting_reads.wait(present, pending);
         } else {
-            self.respond(pending.origin, self.reply(present, result));
+            self.respond(pending.origin, Err(Error::TimedOut));
         }
     }
 

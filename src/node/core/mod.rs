@@ -75,6 +75,7 @@ pub struct Core {
 struct Seen {
     standing: Standing,
     standing_version: u64,
+    primary_changed: Moment,
     gate: Gate,
     /// The other members that some group may count.
     peers: Vec<MemberId>,
@@ -269,6 +270,7 @@ impl Core {
         }
         let standing = self.node.standing();
         if standing.primary != self.seen.standing.primary {
+            self.seen.primary_changed = self.now;
             self.settle_ended_epoch();
             self.restart_barrier();
             self.doubt_forwards(self.node.settings.heartbeat * 2, |_| true);
