@@ -280,3 +280,29 @@ impl Replica for Node {
         visit(&self.slot(shard).partition);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Term;
+    use crate::meta::Lessor;
+    use crate::node::epoch::Newest;
+    use crate::sim::{Cluster, Setup};
+    use crate::types::Moment;
+
+    /// One core can end the epoch between another's commit and its advance, a step too fine for the simulator.
+    #[test]
+    fn the_frontier_of_an_ended_epoch_is_frozen() {
+        let cluster = Cluster::new(Setup { shards: 1, ..Setup::new(0) });
+        let (node, out, meta) = (cluster.node(0).unwrap(), &mut Outbox::default(), Meta::default());
+        let newest = Newest { lessor: Lessor::new(&meta.leases, Moment(0), None, 0), meta, promoting: None };
+        let epoch = Epoch::new(Term(2), Position::ORIGIN, &[LogIndex(1)], newest);
+        epoch.sequencer.take(std::iter::empty(), true);
+        assert!(node.advance_frontier(&epoch, out));
+
+        epoch.sequencer.take(std::iter::empty(), true);
+        node.end_epoch(&epoch, out);
+        assert!(!node.advance_frontier(&epoch, out));
+        assert_eq!([epoch.frontier(), node.exposed.load()], [Position::ORIGIN.next(true); 2]);
+    }
+}

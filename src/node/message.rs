@@ -112,6 +112,10 @@ impl PeerMessage {
         if is_bulk { Lane::Bulk } else { Lane::Control }
     }
 
+    pub fn is_snapshot(&self) -> bool {
+        matches!(self.0, Body::Note(Note::Snapshot { part: SnapshotPart::Chunk { .. }, .. }))
+    }
+
     /// Appends the message's head to `head`. On the wire it is followed by what this adds to `payloads`.
     pub fn encode(&self, mut head: Vec<u8>, payloads: &mut Vec<Bytes>) -> Vec<u8> {
         match &self.0 {

@@ -40,6 +40,8 @@ paths! {
     PowerLossInWrite: "power failed with disk requests in flight",
     CrashInCheckpoint: "a node crashed with a checkpoint or snapshot half written",
     CrashInRecovery: "a node crashed while it was starting",
+    SalvageBehind: "a disk's longest complete prefix was behind the history",
+    SalvageDiverged: "a disk's longest complete prefix had writes that the cluster never exposed",
     CrashInRemoval: "a node crashed with a member half removed",
 }
 

@@ -150,6 +150,9 @@ impl Nemesis {
         }
         for place in cluster.members_down() {
             if self.rng.u8(..3) == 0 {
+                if self.rng.u8(..4) == 0 {
+                    cluster.verify_salvage(place);
+                }
                 cluster.revive(place);
             }
         }

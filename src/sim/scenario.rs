@@ -10,6 +10,7 @@ use super::cluster::{Cluster, Crash, Setup};
 use super::coverage::Coverage;
 use super::nemesis::Nemesis;
 use super::workload::{Mix, Workload};
+use crate::node::AutoCompaction;
 use crate::types::Moment;
 
 const STORM: Duration = Duration::from_secs(3);
@@ -66,7 +67,9 @@ fn draw_setup(rng: &mut Rng) -> Setup {
     setup.settings.election_timeout = Duration::from_millis(320);
     setup.settings.request_timeout = Duration::from_millis(rng.u64(500..2000));
     setup.settings.hash_check_interval = Duration::from_millis(rng.u64(200..5000));
-    setup.settings.limits.receipt_bytes_per_shard_max = 512 << rng.u8(..8);
+    // Results are crowded out, but every session fits: only then is a late first attempt certain to be recognized.
+    setup.settings.limits.receipt_bytes_per_shard_max = 5120 << rng.u8(..4);
+    setup.settings.auto_compaction = (rng.u8(..8) == 0).then(|| AutoCompaction::Revisions(rng.i64(1..20)));
     setup
 }
 

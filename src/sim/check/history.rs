@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::{Event, KeyValue, LeaseId, Revision, Span};
+use crate::api::{Event, KeyValue, LeaseId, Revision};
 use crate::meta::Meta;
 use crate::types::{Moment, Position, Seq};
 
@@ -64,9 +64,9 @@ impl History {
         &later[..later.partition_point(|event| event.kv.mod_revision() <= to)]
     }
 
-    /// The newest keys of a span.
-    pub fn live<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = &'a KeyValue> {
-        self.live.values().filter(|kv| span.contains(kv.key()))
+    /// The keys as they are now.
+    pub fn live(&self) -> impl Iterator<Item = &KeyValue> {
+        self.live.values()
     }
 
     /// A node exposes `position`, with `changes` in the revisions since `from`. What is known must be the same, and

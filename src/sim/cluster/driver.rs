@@ -59,6 +59,7 @@ impl Cluster {
                 self.trace = xxh3_64_with_seed(&bytes, self.trace);
                 let message = PeerMessage::decode(bytes).expect("a peer's message decodes");
                 tracing::trace!(%from, ?message);
+                machine.has_been_sent_a_snapshot |= message.is_snapshot();
                 executor.core.handle_peer(clock, from, message);
             }
             Input::PeerLost(peer) => executor.core.handle_peer_lost(clock, peer),

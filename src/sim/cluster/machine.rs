@@ -23,6 +23,7 @@ pub struct Machine {
     pub disk: FakeDisk,
     /// An error or a full disk has been arranged, so the node may stop with a storage error.
     pub is_disk_faulty: bool,
+    pub has_been_sent_a_snapshot: bool,
     /// For each shard, when its disk requests complete again.
     pub stalled_until: Vec<Moment>,
     /// How far the monotonic clock is ahead of true time.
@@ -39,6 +40,7 @@ impl Machine {
             member,
             disk,
             is_disk_faulty: false,
+            has_been_sent_a_snapshot: false,
             stalled_until: vec![Moment(0); shard_count],
             clock_offset: Duration::ZERO,
             life: 0,

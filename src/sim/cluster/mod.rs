@@ -9,6 +9,7 @@ mod lifecycle;
 mod machine;
 mod operator;
 mod replicas;
+mod salvage;
 mod watches;
 
 use std::collections::BTreeMap;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::story::{millis, seconds, story_of};
-use crate::sim::requests::put;
-use crate::sim::{Cluster, Crash, Path, Setup};
+use super::story::{millis, seconds, story, story_of};
+use crate::api::{Op, Span, Txn};
+use crate::node::Lane;
+use crate::sim::requests::{delete, put};
+use crate::sim::{Cluster, Crash, Cut, Path, Setup};
 
 /// Strikes a primary that has writes in flight, several times over, and returns the longest wait for the next ack.
 fn longest_outage(nodes: usize, strike: impl Fn(&mut Cluster, usize)) -> Duration {
@@ -45,6 +47,21 @@ fn writes_resume_within_500_ms_when_the_primary_freezes() {
 }
 
 #[test]
+fn a_primary_that_is_heard_but_cannot_replicate_resigns() {
+    story(3, |cluster| {
+        let [primary, first, second] = cluster.roles();
+        for to in [first, second] {
+            cluster.network.cut(Cut { lane: Some(Lane::Bulk), ..Cut::between(primary, to) });
+        }
+        let began = cluster.now();
+        cluster.begin(primary, put("k", "stuck"));
+        cluster.wait_for_successor(primary);
+        cluster.write(put("k", "resumed"));
+        assert!(cluster.now() - began < seconds(4), "{:?}", cluster.now() - began);
+    });
+}
+
+#[test]
 fn a_split_vote_costs_a_round_trip_and_not_a_timeout() {
     let setup = |seed| Setup { tick: millis(5), network_latency: millis(2), ..Setup::new(seed) };
     story_of(setup, |cluster| {
@@ -59,5 +76,26 @@ fn a_split_vote_costs_a_round_trip_and_not_a_timeout() {
         let split = cluster.now();
         cluster.wait_for_successor(primary);
         assert!(cluster.now() - split < millis(100), "{:?}", cluster.now() - split);
+    });
+}
+
+#[test]
+fn a_long_step_that_was_announced_deposes_nobody() {
+    story(3, |cluster| {
+        let [primary, first, second] = cluster.roles();
+        for batch in 0..16 {
+            let success = (0..128).map(|key| put(format!("{batch}/{key}"), "")).collect();
+            cluster.write(Op::Txn(Txn { success, ..Txn::default() }));
+        }
+        let term = cluster.node(primary).expect("it runs").header().term;
+        // Both branches count toward the lull, so these few keys announce one of more than half a second.
+        let everything = delete(Span::between("0", "a"));
+        let failure = vec![everything.clone(); 128];
+        let step = cluster.begin(primary, Op::Txn(Txn { success: vec![everything], failure, ..Txn::default() }));
+        cluster.run_for(millis(8));
+        cluster.pause(primary, millis(600));
+        cluster.run_for(millis(608));
+        [first, second].into_iter().for_each(|follower| cluster.pause(follower, millis(1000)));
+        assert_eq!(cluster.wait(step).map(|reply| reply.header.term), Ok(term));
     });
 }

@@ -4,6 +4,7 @@ use crate::node::{Call, Halt};
 use crate::sim::cluster::peer_urls;
 use crate::sim::requests::put;
 use crate::sim::{Cluster, Crash, Cut};
+use crate::types::{ShardId, ShardSet};
 
 fn remove(cluster: &Cluster, place: usize) -> MemberRequest {
     MemberRequest::Remove { id: cluster.member(place) }
@@ -67,6 +68,19 @@ fn a_primary_removed_under_writes_steps_down_and_exits() {
         cluster.wait_for_successor(primary);
         cluster.write(cluster.put_in_every_shard("k", "after"));
         cluster.run_to(|cluster| matches!(cluster.halt(primary), Some(Halt::Removed)));
+    });
+}
+
+#[test]
+fn a_removal_is_acknowledged_and_its_member_leaves_only_once_every_group_has_committed_it() {
+    story(3, |cluster| {
+        let [primary, staying, leaving] = cluster.roles();
+        cluster.stall_disk(staying, ShardSet::only(ShardId(3)), seconds(1));
+        let removal = cluster.submit(primary, Call::internal(Request::Member(remove(cluster, leaving))));
+        cluster.run_for(millis(900));
+        assert_eq!(cluster.history().meta().members.departing().count(), 1);
+        assert!(cluster.take_answer(removal).is_none() && cluster.node(leaving).is_some());
+        cluster.wait(removal).expect("the last group commits it");
     });
 }
 

@@ -1,7 +1,7 @@
 use super::story::{found, millis, seconds, story, value_in};
-use crate::api::{Error, Op, Range, Request, Span};
-use crate::sim::requests::{get, put};
-use crate::sim::{Crash, Noise};
+use crate::api::{Error, Op, Range, Request, Revision, Span, Txn};
+use crate::sim::requests::{get, if_unchanged, put};
+use crate::sim::{Crash, Noise, Path};
 
 #[test]
 fn old_heartbeat_replies_confirm_no_read_at_a_deposed_primary() {
@@ -20,6 +20,36 @@ fn old_heartbeat_replies_confirm_no_read_at_a_deposed_primary() {
         for read in reads {
             let value = cluster.wait(read).map(|reply| value_in(&reply.response));
             assert!(value.is_err(), "a node that is cut off read {value:?}");
+        }
+    });
+}
+
+#[test]
+fn a_deposed_primary_answers_no_failed_compare() {
+    story(3, |cluster| {
+        let [old, ..] = cluster.roles::<3>();
+        cluster.isolate(old);
+        cluster.wait_for_successor(old);
+        let revision = cluster.write(put("k", "new"));
+        let swap = cluster.begin(old, if_unchanged("k", revision, vec![put("k", "swapped")]));
+        assert!(cluster.wait(swap).is_err());
+    });
+}
+
+#[test]
+fn a_long_read_of_the_present_starts_again_when_a_snapshot_takes_its_history() {
+    story(3, |cluster| {
+        let [_, follower, _] = cluster.roles();
+        (0..25).for_each(|name| _ = cluster.write(cluster.put_in_every_shard(&format!("{name}/"), "x")));
+        cluster.settle();
+        cluster.isolate(follower);
+        cluster.outrun_logs();
+        cluster.compact(cluster.history().revision());
+        cluster.network.heal();
+        while cluster.count(follower, Path::SnapshotInstalled) < 4 {
+            let read =
+                cluster.begin(follower, Op::Range(Range { span: Span::all(), serializable: true, ..Range::default() }));
+            assert_ne!(cluster.wait(read).err(), Some(Error::Compacted));
         }
     });
 }
@@ -71,5 +101,14 @@ fn a_restarted_node_serves_nothing_until_it_has_heard_a_primary() {
         cluster.restart(follower, Crash::Kill);
         cluster.run_for(seconds(1));
         assert_eq!(cluster.call(follower, local), Err(Error::NoPrimary));
+    });
+}
+
+#[test]
+fn a_transaction_that_reads_a_negative_revision_is_refused_as_in_etcd() {
+    story(1, |cluster| {
+        let range = Op::Range(Range { span: Span::key("k"), revision: Revision(-2), ..Range::default() });
+        let read = cluster.begin(0, Op::Txn(Txn { success: vec![range], ..Txn::default() }));
+        assert_eq!(cluster.wait(read), Err(Error::Compacted));
     });
 }

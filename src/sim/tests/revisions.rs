@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use super::story::{found, millis, story};
 use crate::api::{Error, OpResult, Request, Response, Revision, Span};
 use crate::node::Lane;
-use crate::sim::requests::{add, if_unchanged, put};
+use crate::sim::requests::{add, delete, if_unchanged, put};
 use crate::sim::session::Session;
 use crate::sim::{Cluster, Crash, Cut};
 use crate::types::{ShardId, ShardSet};
@@ -50,6 +50,22 @@ fn sixty_four_clients_add_to_one_counter_through_primary_kills_and_see_no_error(
         assert!(kills == 6 && retries > 0);
         cluster.settle();
         assert_eq!(cluster.read(0, "counter"), found(&sums.len().to_string()));
+    });
+}
+
+#[test]
+fn a_first_attempt_that_arrives_after_its_retry_did_nothing_does_nothing() {
+    story(3, |cluster| {
+        let [primary, paused, _] = cluster.roles();
+        let mut session = Session::new(1);
+        let first = session.begin(Request::Kv(delete(Span::key("k"))), Revision::FIRST);
+        cluster.pause(paused, millis(200));
+        let late = cluster.submit(paused, first.clone());
+        let retry = cluster.submit(primary, session.settle(first, &Err(Error::TimedOut)).expect("it is retried"));
+        let answer = cluster.wait(retry).map(|reply| reply.response);
+        cluster.write(put("k", "made since"));
+        assert_eq!(cluster.wait(late).map(|reply| reply.response), answer);
+        assert_eq!(cluster.read(primary, "k"), found("made since"));
     });
 }
 
