@@ -12,13 +12,13 @@ use serde::de::DeserializeOwned;
 
 use super::descriptors::patiently;
 
-const MAGIC: &str = "flotilla";
+const MAGIC: &str = "flotilla ";
 const VERSION: u32 = 1;
 
 /// When it returns the new contents are durable. A crash before that leaves the old or the new.
 pub fn write(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
     let body = serde_json::to_string_pretty(value)? + "\n";
-    let text = format!("{MAGIC} {VERSION} {}\n{body}", checksum(body.as_bytes()));
+    let text = format!("{MAGIC}{VERSION} {}\n{body}", checksum(body.as_bytes()));
     let draft = path.with_extension("new");
     let replace = || {
         let mut file = patiently(|| File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft))?;
@@ -36,8 +36,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
         format!("{path:?} is damaged: remove this member from its cluster, and add it again with an empty directory")
     };
     let (head, body) = str::from_utf8(&bytes).ok().and_then(|text| text.split_once('\n')).with_context(damaged)?;
-    let (version, stated) =
-        head.strip_prefix(MAGIC).and_then(|rest| rest.trim_start().split_once(' ')).with_context(damaged)?;
+    let (version, stated) = head.strip_prefix(MAGIC).and_then(|rest| rest.split_once(' ')).with_context(damaged)?;
     let version: u32 = version.parse().with_context(damaged)?;
     ensure!(
         version <= VERSION,
