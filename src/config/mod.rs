@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use itertools::Itertools;
 
 pub use address::{Address, urls};
@@ -75,7 +75,8 @@ impl Config {
             let choices = flag.get_possible_values().iter().map(|value| value.get_name().to_owned()).join("|");
             let is_choice = !choices.is_empty() && !flag.is_hide_possible_values_set();
             let flag = if is_choice { flag.value_name(choices) } else { flag };
-            flag.value_parser(clap::value_parser!(OsString))
+            // As in Go, the last of a repeated flag counts, even if it is a list.
+            flag.action(ArgAction::Set).value_parser(clap::value_parser!(OsString))
         }))
     }
 

@@ -81,6 +81,13 @@ fn what_cannot_be_honoured_is_refused_with_its_cause() {
 }
 
 #[test]
+fn the_last_of_a_repeated_flag_counts() {
+    let config = load("--name a --listen-peer-urls http://a:1 --listen-peer-urls http://b:1,http://c:1 --name b");
+    assert_eq!(urls(&config.listen_peer), ["http://b:1", "http://c:1"]);
+    assert_eq!(config.founding.name, "b");
+}
+
+#[test]
 fn variables_fill_in_for_flags() {
     let environment =
         [("ETCD_NAME", "variable"), ("ETCD_CORES", "0-2,7"), ("ETCD_CERT_FILE", ""), ("ETCD_SERVICE_HOST", "10.0.0.1")];

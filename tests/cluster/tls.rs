@@ -58,14 +58,17 @@ fn a_cluster_under_mutual_tls_replicates_and_knows_clients_by_their_certificates
 }
 
 #[test]
-fn a_client_needs_a_certificate_of_the_authority_for_an_allowed_host() {
+fn a_client_needs_an_unrevoked_certificate_of_the_authority_for_an_allowed_host() {
     let (authority, other) = (Authority::new("ours"), Authority::new("theirs"));
     let mut node = Node::new("guarded", &["--client-cert-allowed-hostname=app.test"]);
-    let identity = authority.issue_for(&node);
+    let (identity, revoked) = (authority.issue_for(&node), authority.issue("app", &["app.test"]));
     authority.secure(&mut node, &identity);
+    node.flags.push(format!("--client-crl-file={}", authority.revoke(&revoked).display()));
     node.start();
     node.wait_until_serving();
-    for refused in [None, Some(other.issue("app", &["app.test"])), Some(authority.issue("app", &["other.test"]))] {
+    for refused in
+        [None, Some(revoked), Some(other.issue("app", &["app.test"])), Some(authority.issue("app", &["other.test"]))]
+    {
         visit(&node, authority.client_tls(refused.as_ref())).unwrap_err();
     }
     let mut tls = Arc::unwrap_or_clone(authority.client_tls(Some(&authority.issue("app", &["app.test"]))));

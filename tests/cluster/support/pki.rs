@@ -4,7 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType, IsCa, KeyIdMethod,
+    KeyPair, RevokedCertParams,
+};
 use tempfile::TempDir;
 
 use super::{Node, scratch};
@@ -18,6 +21,7 @@ pub struct Authority {
 pub struct Identity {
     pub certificate: PathBuf,
     pub key: PathBuf,
+    serial: u64,
 }
 
 impl Authority {
@@ -36,12 +40,33 @@ impl Authority {
 
     pub fn issue(&self, common_name: &str, hosts: &[&str]) -> Identity {
         let key = KeyPair::generate().unwrap();
-        let path = self.directory.path().join(fastrand::u64(..).to_string());
-        let identity = Identity { certificate: path.with_extension("crt"), key: path.with_extension("key") };
-        fs::write(&identity.certificate, fields(common_name, hosts).signed_by(&key, &self.issuer).unwrap().pem())
-            .unwrap();
+        let serial = fastrand::u64(1 << 62..1 << 63);
+        let mut fields = fields(common_name, hosts);
+        fields.serial_number = Some(serial.into());
+        let path = self.directory.path().join(serial.to_string());
+        let identity = Identity { certificate: path.with_extension("crt"), key: path.with_extension("key"), serial };
+        fs::write(&identity.certificate, fields.signed_by(&key, &self.issuer).unwrap().pem()).unwrap();
         fs::write(&identity.key, key.serialize_pem()).unwrap();
         identity
+    }
+
+    /// A PEM file that revokes this one certificate.
+    pub fn revoke(&self, identity: &Identity) -> PathBuf {
+        let (past, future) = (rcgen::date_time_ymd(2020, 1, 1), rcgen::date_time_ymd(4000, 1, 1));
+        let serial_number = identity.serial.into();
+        let revoked =
+            RevokedCertParams { serial_number, revocation_time: past, reason_code: None, invalidity_date: None };
+        let list = CertificateRevocationListParams {
+            this_update: past,
+            next_update: future,
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: vec![revoked],
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        let path = identity.certificate.with_extension("crl");
+        fs::write(&path, list.signed_by(&self.issuer).unwrap().pem().unwrap()).unwrap();
+        path
     }
 
     /// A certificate for the node's address, and for the one that its connections come from.
