@@ -1,5 +1,6 @@
 //! How soon writes resume, in virtual time at the default timeouts.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use super::story::{millis, seconds, story, story_of};
@@ -10,7 +11,7 @@ use crate::sim::{Cluster, Crash, Cut, Path, Setup};
 
 /// Strikes a primary that has writes in flight, several times over, and returns the longest wait for the next ack.
 fn longest_outage(nodes: usize, strike: impl Fn(&mut Cluster, usize)) -> Duration {
-    let longest = std::cell::Cell::new(Duration::ZERO);
+    let longest = Cell::new(Duration::ZERO);
     let setup = |seed| Setup { nodes, tick: millis(5), ..Setup::new(seed) };
     story_of(setup, |cluster| {
         for round in 0..5 {
@@ -63,6 +64,7 @@ fn a_primary_that_is_heard_but_cannot_replicate_resigns() {
 
 #[test]
 fn a_split_vote_costs_a_round_trip_and_not_a_timeout() {
+    let was_split = Cell::new(false);
     let setup = |seed| Setup { tick: millis(5), network_latency: millis(2), ..Setup::new(seed) };
     story_of(setup, |cluster| {
         let [primary, first, second] = cluster.roles();
@@ -72,11 +74,13 @@ fn a_split_vote_costs_a_round_trip_and_not_a_timeout() {
         cluster.run_for(seconds(1));
         let campaigns = |cluster: &Cluster| [first, second].map(|place| cluster.count(place, Path::Campaign));
         let before = campaigns(cluster);
-        cluster.run_to(|cluster| std::iter::zip(campaigns(cluster), before).all(|(count, before)| count > before));
-        let split = cluster.now();
+        cluster.run_to(|cluster| campaigns(cluster) != before);
+        let began = cluster.now();
         cluster.wait_for_successor(primary);
-        assert!(cluster.now() - split < millis(100), "{:?}", cluster.now() - split);
+        assert!(cluster.now() - began < millis(100), "{:?}", cluster.now() - began);
+        was_split.set(was_split.get() || std::iter::zip(campaigns(cluster), before).all(|(count, old)| count > old));
     });
+    assert!(was_split.get());
 }
 
 #[test]
