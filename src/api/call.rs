@@ -66,6 +66,18 @@ wire_types! {
 
 pub type Outcome = Result<Reply, Error>;
 
+impl Reply {
+    /// True if keys have changed. A refusal says that nothing was applied, so a server never refuses such a reply for
+    /// want of room.
+    pub fn reports_change(&self) -> bool {
+        match &self.response {
+            Response::Kv(OpResult::Put(_) | OpResult::Delete(_) | OpResult::Add(_)) => true,
+            Response::Kv(OpResult::Txn(txn)) => txn.steps.last().is_some_and(|step| step.after_change),
+            _ => false,
+        }
+    }
+}
+
 impl Request {
     /// True if it changes nothing, and so may always be sent again.
     pub fn is_read_only(&self) -> bool {

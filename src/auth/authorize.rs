@@ -103,6 +103,9 @@ impl AuthState {
             Caller::Internal => Ok(Principal::Unrestricted),
             Caller::Anonymous => Ok(Principal::Anonymous),
             Caller::Token(token) => signer.verify(token, unix_seconds, find).ok_or(Error::InvalidToken),
+            Caller::HeldToken { token, since_unix_seconds } => {
+                signer.verify(token, *since_unix_seconds, find).ok_or(Error::InvalidToken)
+            }
             Caller::Certificate(name) => {
                 Ok(str::from_utf8(name).ok().and_then(find).map_or(Principal::Stranger, |(principal, _)| principal))
             }

@@ -15,6 +15,12 @@ pub enum Caller {
     Token(Bytes),
     /// The common name of a verified client certificate.
     Certificate(Bytes),
+    /// The token of a call that lasts, such as a stream, and can't present another. Its expiry is judged at the time
+    /// when the call began; whether it has been revoked, and what it permits, are judged now.
+    HeldToken {
+        token: Bytes,
+        since_unix_seconds: u64,
+    },
 }
 
 impl fmt::Debug for Caller {
@@ -22,7 +28,7 @@ impl fmt::Debug for Caller {
         match self {
             Self::Anonymous => formatter.write_str("Anonymous"),
             Self::Internal => formatter.write_str("Internal"),
-            Self::Token(_) => formatter.write_str("Token(<secret>)"),
+            Self::Token(_) | Self::HeldToken { .. } => formatter.write_str("Token(<secret>)"),
             Self::Certificate(name) => write!(formatter, "Certificate({})", name.escape_ascii()),
         }
     }

@@ -3,12 +3,15 @@ package compat
 import (
 	"hash/crc32"
 	"slices"
+	"strings"
 	"testing"
 
 	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"go.uber.org/zap"
+	"google.golang.org/grpc/metadata"
 )
 
 func (g *generator) someUser() string {
@@ -37,7 +40,7 @@ func (g *generator) authStep() {
 		g.call("Auth.UserGrantRole", &pb.AuthUserGrantRoleRequest{User: user, Role: role})
 	case kind < 12:
 		g.call("Auth.UserRevokeRole", &pb.AuthUserRevokeRoleRequest{Name: user, Role: role})
-	case kind < 14:
+	case kind < 14 && user != "": // etcd takes the empty name for an anonymous caller's own.
 		g.call("Auth.UserGet", &pb.AuthUserGetRequest{Name: user})
 	case kind < 15:
 		g.call("Auth.UserList", &pb.AuthUserListRequest{})
@@ -136,4 +139,50 @@ func TestTheGoClientLogsInAgainWhenItsTokenLapses(t *testing.T) {
 	if changes := <-root.Watch(ctx, "key", clientv3.WithRev(written.Header.Revision)); len(changes.Events) != 1 {
 		t.Fatalf("the watch gave %v", changes)
 	}
+}
+
+func TestACallOutlivesItsTokensExpiryButNotItsRevocation(t *testing.T) {
+	t.Parallel()
+	ctx, node := patiently(t), startFlotillaCluster(t, 1, "--auth-token-ttl=15")[0]
+	plain := node.client(t)
+	must(plain.UserAdd(ctx, "root", "secret"))
+	must(plain.UserGrantRole(ctx, "root", "root"))
+	locks := v3lockpb.NewLockClient(plain.ActiveConnection())
+	request := func() *v3lockpb.LockRequest {
+		return &v3lockpb.LockRequest{Name: []byte("name"), Lease: int64(must(plain.Grant(ctx, 3600)).ID)}
+	}
+	held, waiters := must(locks.Lock(ctx, request())), []*v3lockpb.LockRequest{request(), request()}
+	must(plain.AuthEnable(ctx))
+	root := must(clientv3.New(clientv3.Config{Endpoints: []string{node.url}, Username: "root", Password: "secret", Logger: zap.NewNop()}))
+	defer root.Close()
+
+	login := must(plain.Authenticate(ctx, "root", "secret"))
+	aging := metadata.AppendToOutgoingContext(ctx, "token", login.Token)
+	watches := must(pb.NewWatchClient(plain.ActiveConnection()).Watch(aging))
+	var locked []<-chan error
+	for index, waiter := range waiters {
+		locked = append(locked, inBackground(func() error { _, err := locks.Lock(aging, waiter); return err }))
+		awaitContenders(t, root, "name", int64(2+index))
+	}
+	eventually(t, "the token expires", func() bool { _, err := plain.Get(aging, "key"); return err != nil })
+
+	refusal := func() string {
+		check(t, watches.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{}}}))
+		return must(watches.Recv()).CancelReason
+	}
+	if reason := refusal(); reason != "" {
+		t.Errorf("after the expiry a watch was refused: %s", reason)
+	}
+	must(root.Delete(ctx, string(held.Key)))
+	check(t, <-locked[0])
+
+	must(root.UserChangePassword(ctx, "root", "secret"))
+	if reason := refusal(); !strings.Contains(reason, "invalid auth token") {
+		t.Errorf("after the revocation a watch got %q", reason)
+	}
+	must(root.Revoke(ctx, clientv3.LeaseID(waiters[0].Lease)))
+	if <-locked[1] == nil {
+		t.Error("a revoked token won the lock")
+	}
+	awaitContenders(t, root, "name", 0)
 }

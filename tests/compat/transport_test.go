@@ -7,6 +7,10 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -128,9 +132,17 @@ func TestClientsThatStallAreDroppedAndHarmNoOther(t *testing.T) {
 	must(client.Put(ctx, "key", strings.Repeat("v", 1<<20)))
 	read := framed(&pb.RangeRequest{Key: []byte("key"), Serializable: true})
 
-	deaf := dialRaw(t, node, http2.Setting{ID: http2.SettingInitialWindowSize, Val: 0})
-	for range 2000 {
-		deaf.send(rangePath, read, true)
+	// Each asks for 2 GiB of replies that report a write, and so can't be refused. One sends its requests in pieces.
+	get := &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: []byte("key")}}}
+	greedy := framed(&pb.TxnRequest{Success: append(slices.Repeat([]*pb.RequestOp{get}, 8), putOp(&pb.PutRequest{Key: []byte("other")}))})
+	var deafClients []*rawClient
+	for _, cut := range []int{len(greedy), 1} {
+		deaf := dialRaw(t, node, http2.Setting{ID: http2.SettingInitialWindowSize, Val: 0})
+		for range 256 {
+			deaf.send("/etcdserverpb.KV/Txn", greedy[:cut], false)
+			check(t, deaf.WriteData(deaf.stream, true, greedy[cut:]))
+		}
+		deafClients = append(deafClients, deaf)
 	}
 	halfCall := dialRaw(t, node)
 	halfCall.send(rangePath, read[:7], false)
@@ -144,10 +156,16 @@ func TestClientsThatStallAreDroppedAndHarmNoOther(t *testing.T) {
 	}
 	halfCall.expect(codes.DeadlineExceeded)
 	must(io.ReadAll(halfHead))
-	for err := error(nil); err == nil; {
-		if _, err = deaf.ReadFrame(); err != nil && !errors.Is(err, io.EOF) {
-			t.Fatalf("a client that reads no reply was not dropped: %v", err)
+	for _, deaf := range deafClients {
+		for err := error(nil); err == nil; {
+			if _, err = deaf.ReadFrame(); errors.Is(err, os.ErrDeadlineExceeded) {
+				t.Fatal("a client that reads no reply was not dropped")
+			}
 		}
+	}
+	memory := must(os.ReadFile(fmt.Sprintf("/proc/%d/status", node.process.Process.Pid)))
+	if peakKiB := must(strconv.Atoi(string(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindSubmatch(memory)[1]))); peakKiB > 400<<10 {
+		t.Errorf("the server took %d MiB", peakKiB>>10)
 	}
 }
 

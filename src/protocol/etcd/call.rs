@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::status::{Code, Status};
 use crate::api::{Error, Outcome, Request};
 use crate::node::Call;
-use crate::service::Service;
+use crate::service::{Service, unix_seconds};
 use crate::types::Caller;
 
 /// The store, as one caller reaches it.
@@ -21,6 +21,15 @@ pub struct Session {
 }
 
 impl Session {
+    /// For a call that may outlast its token: gRPC sends metadata only at a call's start.
+    pub fn begin(service: Rc<Service>, caller: Caller) -> Self {
+        let caller = match caller {
+            Caller::Token(token) => Caller::HeldToken { token, since_unix_seconds: unix_seconds() },
+            caller => caller,
+        };
+        Self { service, caller }
+    }
+
     pub fn call(&self, request: Request) -> impl Future<Output = Outcome> + use<> {
         self.service.call(Call { request, caller: self.caller.clone(), once: None })
     }

@@ -71,7 +71,7 @@ async fn next_message(
     let mut permits: Vec<Permit> = Vec::new();
     loop {
         if let Some(message) = splitter.next_message()? {
-            return Ok(Some(message));
+            return Ok(Some(if permits.is_empty() { message } else { charged(message, permits) }));
         }
         while permits.len() < splitter.held_bytes() / BUDGET_STEP_BYTES {
             permits.push(service.reserve_request(BUDGET_STEP_BYTES)?);
@@ -83,6 +83,20 @@ async fn next_message(
         let Some(data) = data else { return Ok(None) };
         splitter.push(data?);
     }
+}
+
+/// Keeps `permits` for as long as any part of `message` lives: a request's keys and values are slices of it.
+pub fn charged(message: Bytes, permits: impl Send + 'static) -> Bytes {
+    struct Charged<P> {
+        message: Bytes,
+        _permits: P,
+    }
+    impl<P> AsRef<[u8]> for Charged<P> {
+        fn as_ref(&self) -> &[u8] {
+            &self.message
+        }
+    }
+    Bytes::from_owner(Charged { message, _permits: permits })
 }
 
 /// The result of `work`, or `None` if `deadline` comes first.

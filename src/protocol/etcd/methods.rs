@@ -164,7 +164,7 @@ impl Method {
         let mut tally = Some(self.count_start(service));
         let mut interruption = self.interruption(service, &metadata).boxed_local();
         let mut replies = match metadata.admit(service) {
-            Ok(()) => self.handler.run(Session { service: Rc::clone(service), caller: metadata.caller }, requests),
+            Ok(()) => self.handler.run(Session::begin(Rc::clone(service), metadata.caller), requests),
             Err(refusal) => stream::iter([Err(refusal)]).boxed_local(),
         };
         let streams_replies = self.streams_replies();
@@ -207,9 +207,8 @@ impl Handler {
         match self {
             Self::Direct(translation) => stream::once(async move {
                 let request = translation.decode(&session.service, only_message(&session, requests).await?)?;
-                let is_read_only = request.is_read_only();
                 let reply = session.call(request).await?;
-                (translation.encode)(Answer { service: &session.service, reply, is_read_only })
+                (translation.encode)(Answer { service: &session.service, reply })
             })
             .boxed_local(),
             Self::Unary(run) => {

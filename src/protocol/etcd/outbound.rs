@@ -39,8 +39,7 @@ impl Chunk {
         bytes.into()
     }
 
-    /// A message of any size. Past the node's budget it is refused if `may_refuse`. The reply to a write never is,
-    /// since a refusal promises that nothing was applied.
+    /// A message of any size. Past the node's budget it is refused if `may_refuse`.
     pub fn budgeted(service: &Service, message: &impl Fields, may_refuse: bool) -> Result<Self, Status> {
         let length = checked_length(message)?;
         let permit = match (length > UNBUDGETED_BYTES_MAX).then(|| service.reserve_reply(length)).transpose() {

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures::io::AsyncWrite;
 
-use crate::api::{Error, OpResult, Outcome, Reply, Response};
+use crate::api::{Error, Outcome, Reply};
 use crate::native::{self, Kind, Outbox, REPLY_BYTES_MAX};
 use crate::service::{Permit, ReplySink, Service};
 
@@ -68,16 +68,6 @@ impl Drop for Batch {
 impl ReplySink for Batch {
     fn deliver(&self, id: u64, outcome: Outcome) {
         self.replies.deliver(id, outcome);
-    }
-}
-
-/// A refusal says that nothing was applied, so the reply to a change is never refused for want of room.
-fn reports_change(outcome: &Outcome) -> bool {
-    let Ok(Reply { response: Response::Kv(result), .. }) = outcome else { return false };
-    match result {
-        OpResult::Range(_) => false,
-        OpResult::Txn(txn) => txn.steps.last().is_some_and(|step| step.after_change),
-        OpResult::Put(_) | OpResult::Delete(_) | OpResult::Add(_) => true,
     }
 }
 
@@ -181,7 +171,7 @@ impl Replies {
         let refused = |error| Waiting { id, outcome: Err(error), encoded_bytes_max: 0, _permit: None };
         let waiting = match room {
             _ if encoded_bytes_max > REPLY_BYTES_MAX => refused(Error::ResponseTooLarge),
-            Err(error) if !reports_change(&outcome) => refused(error),
+            Err(error) if !outcome.as_ref().is_ok_and(Reply::reports_change) => refused(error),
             room => Waiting { id, outcome, encoded_bytes_max, _permit: room.ok().flatten() },
         };
         self.waiting_bytes.update(|total| total + waiting.encoded_bytes_max / WAITING_SHRINKAGE);
@@ -195,7 +185,7 @@ impl Replies {
             self.waiting_bytes.update(|total| total - encoded_bytes_max / WAITING_SHRINKAGE);
             match self.reserve(encoded_bytes_max) {
                 Ok(permit) => self.permits.borrow_mut().extend(permit),
-                Err(_) if reports_change(&outcome) => {}
+                Err(_) if outcome.as_ref().is_ok_and(Reply::reports_change) => {}
                 Err(error) => outcome = Err(error),
             }
             self.put(|out| put_outcome(out, id, &outcome));

@@ -76,7 +76,11 @@ impl Route {
     fn requests(&'static self, service: &Rc<Service>, body: Body) -> inbound::Requests {
         let splitter = ObjectSplitter::new(JSON_GROWTH_MAX * message_bytes_max(service));
         let objects = inbound::messages(Rc::clone(service), body, splitter);
-        let requests = objects.map(|object| json::to_protobuf(&self.input, &object?));
+        let requests = objects.map(|object| {
+            let object = object?;
+            // The object holds the request's share of the budget.
+            Ok(inbound::charged(json::to_protobuf(&self.input, &object)?, object))
+        });
         match self.method.handler {
             Handler::BidiStream(_) => requests.boxed_local(),
             // An empty body is an empty message.

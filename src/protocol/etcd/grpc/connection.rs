@@ -4,6 +4,7 @@
 //! or timer of its own.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -34,9 +35,6 @@ use crate::protocol::etcd::status::{Code, Status};
 use crate::service::{ReplySink, Service};
 use crate::types::Caller;
 
-/// No new call starts while this much of earlier replies is unread.
-const BACKLOG_BYTES_MAX: u64 = 4 << 20;
-
 /// How often deadlines and the backlog are looked at, while there are any.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -51,7 +49,6 @@ pub struct Connection<S> {
     submitted: Slab<Option<Submitted>>,
     inbox: Rc<Inbox>,
     sink: Rc<dyn ReplySink>,
-    delivered: Vec<(u64, Outcome)>,
     exchanges: FuturesUnordered<LocalBoxFuture<'static, Option<()>>>,
     backlog: Rc<Backlog>,
     /// When the client was last seen to keep up, and how much it had read by then.
@@ -64,19 +61,19 @@ struct Submitted {
     responder: Responder,
     tally: GrpcCall,
     translation: Translation,
-    is_read_only: bool,
     deadline: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Inbox {
-    replies: RefCell<Vec<(u64, Outcome)>>,
+    /// Until it is encoded a reply shares its keys and values with the store, so here is where it waits for room.
+    replies: RefCell<VecDeque<(u64, Outcome)>>,
     waker: RefCell<Option<Waker>>,
 }
 
 impl ReplySink for Inbox {
     fn deliver(&self, tag: u64, outcome: Outcome) {
-        self.replies.borrow_mut().push((tag, outcome));
+        self.replies.borrow_mut().push_back((tag, outcome));
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
@@ -99,7 +96,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             submitted: Slab::new(),
             sink: Rc::clone(&inbox) as Rc<dyn ReplySink>,
             inbox,
-            delivered: Vec::new(),
             exchanges: FuturesUnordered::new(),
             backlog: Rc::default(),
             kept_up: (Instant::now(), 0),
@@ -135,8 +131,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if self.http2.poll_closed(context)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            // Writing may have made room for calls that h2 holds, and nothing else would wake us for those.
-            if !(was_full && self.has_room()) && self.inbox.replies.borrow().is_empty() {
+            // Writing may have made room for calls or replies that wait, and nothing else would wake us for those.
+            let may_accept = was_full && self.has_room();
+            let may_reply = self.backlog.has_room() && !self.inbox.replies.borrow().is_empty();
+            if !may_accept && !may_reply {
                 self.inbox.waker.replace(Some(context.waker().clone()));
                 return Poll::Pending;
             }
@@ -146,7 +144,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     /// h2 stops counting a stream once it is reset, though the store may still hold its request.
     fn has_room(&self) -> bool {
         self.submitted.len() + self.exchanges.len() < self.service.limits().streams_per_connection_max as usize
-            && self.backlog.bytes() < BACKLOG_BYTES_MAX
+            && self.backlog.has_room()
     }
 
     fn accept(
@@ -173,7 +171,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if let Some(message) = deframer.next_message().transpose() {
                 let tally = method.count_start(&self.service);
                 let deadline = metadata.timeout.map(|timeout| now + timeout);
-                let call = Submitted { responder, tally, translation, is_read_only: false, deadline };
+                let call = Submitted { responder, tally, translation, deadline };
                 return self.submit(call, metadata, message.map_err(Status::from));
             }
         }
@@ -189,7 +187,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn submit(&mut self, call: Submitted, metadata: Metadata, message: Result<Bytes, Status>) {
         match metadata.admit(&self.service).and_then(|()| call.translation.decode(&self.service, message?)) {
             Ok(request) => {
-                let tag = self.submitted.insert(Some(Submitted { is_read_only: request.is_read_only(), ..call }));
+                let tag = self.submitted.insert(Some(call));
                 self.service.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
             }
             Err(status) => call.finish(&self.backlog, Err(status)),
@@ -197,12 +195,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn send_replies(&mut self) {
-        std::mem::swap(&mut self.delivered, &mut self.inbox.replies.borrow_mut());
-        for (tag, outcome) in self.delivered.drain(..) {
+        let mut replies = self.inbox.replies.borrow_mut();
+        while let Some((tag, outcome)) = replies.pop_front_if(|_| self.backlog.has_room()) {
             let Some(call) = self.submitted.remove(tag as usize) else { continue };
-            let chunk = outcome.map_err(Status::from).and_then(|reply| {
-                (call.translation.encode)(Answer { service: &self.service, reply, is_read_only: call.is_read_only })
-            });
+            let chunk = outcome
+                .map_err(Status::from)
+                .and_then(|reply| (call.translation.encode)(Answer { service: &self.service, reply }));
             self.service.metrics().grpc_sent(chunk.as_ref().map_or(0, Chunk::remaining));
             call.finish(&self.backlog, chunk);
         }

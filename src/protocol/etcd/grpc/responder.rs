@@ -1,8 +1,8 @@
 //! The sending half of one HTTP/2 stream.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Buf;
 use h2::SendStream;
@@ -18,16 +18,32 @@ static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
 
+/// No call starts and no one-piece reply is encoded while this much of earlier ones is unread.
+const BACKLOG_BYTES_MAX: u64 = 4 << 20;
+
 /// The one-piece replies of a connection that wait for its client to read.
 #[derive(Default)]
 pub struct Backlog {
     queued_bytes_total: Cell<u64>,
     left_bytes_total: Cell<u64>,
+    waiting: RefCell<Vec<Waker>>,
 }
 
 impl Backlog {
     pub fn bytes(&self) -> u64 {
         self.queued_bytes_total.get() - self.left_bytes_total.get()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes() < BACKLOG_BYTES_MAX
+    }
+
+    pub fn poll_room(&self, context: &Context<'_>) -> Poll<()> {
+        if self.has_room() {
+            return Poll::Ready(());
+        }
+        self.waiting.borrow_mut().push(context.waker().clone());
+        Poll::Pending
     }
 
     pub fn left_bytes_total(&self) -> u64 {
@@ -54,6 +70,9 @@ impl Buf for Outgoing {
         self.chunk.advance(count);
         if let Some(backlog) = &self.backlog {
             backlog.left_bytes_total.update(|total| total + count as u64);
+            if backlog.has_room() {
+                backlog.waiting.take().into_iter().for_each(Waker::wake);
+            }
         }
     }
 }

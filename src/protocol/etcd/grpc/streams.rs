@@ -47,10 +47,13 @@ pub struct Exchange {
 impl Exchange {
     pub async fn serve_call(mut self, method: &Method, mut replies: Replies) -> Option<()> {
         let ending = loop {
-            match self.next_reply(&mut replies).await? {
+            match self.unless_canceled(!method.streams_replies(), |context| replies.poll_next_unpin(context)).await? {
                 Some(Ok(chunk)) => {
                     self.service.metrics().grpc_sent(chunk.remaining());
                     self.send(chunk, Some(method)).await?;
+                    if !method.streams_replies() {
+                        break Ok(());
+                    }
                 }
                 Some(Err(status)) => break Err(status),
                 None => break Ok(()),
@@ -63,12 +66,13 @@ impl Exchange {
     pub async fn serve_web(mut self, head: Parts, body: Body) -> Option<()> {
         let service = Rc::clone(&self.service);
         let mut answering = Box::pin(web::respond(&service, head, body, false));
-        let (head, content) = self.unless_canceled(|context| answering.as_mut().poll(context)).await?.into_parts();
+        let (head, content) =
+            self.unless_canceled(true, |context| answering.as_mut().poll(context)).await?.into_parts();
         self.responder.begin(http::Response::from_parts(head, ()))?;
         match content {
             web::Content::Whole(chunk) => self.send(chunk?, None).await?,
             web::Content::Streamed(method, mut replies) => {
-                while let Some(chunk) = self.next_reply(&mut replies).await? {
+                while let Some(chunk) = self.unless_canceled(false, |context| replies.poll_next_unpin(context)).await? {
                     self.send(chunk.ok()?, Some(method)).await?;
                 }
             }
@@ -76,14 +80,20 @@ impl Exchange {
         self.responder.end()
     }
 
-    async fn next_reply(&mut self, replies: &mut Replies) -> Option<Option<Result<Chunk, Status>>> {
-        self.unless_canceled(|context| replies.poll_next_unpin(context)).await
-    }
-
-    async fn unless_canceled<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Option<T> {
-        poll_fn(|context| match self.responder.poll_canceled(context) {
-            Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending => poll(context).map(Some),
+    /// With `needs_room`, `poll` may encode a one-piece reply, and so is held back while the backlog is full.
+    async fn unless_canceled<T>(
+        &mut self,
+        needs_room: bool,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> Option<T> {
+        poll_fn(|context| {
+            if self.responder.poll_canceled(context).is_ready() {
+                return Poll::Ready(None);
+            }
+            if needs_room {
+                ready!(self.backlog.poll_room(context));
+            }
+            poll(context).map(Some)
         })
         .await
     }

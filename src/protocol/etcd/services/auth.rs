@@ -69,7 +69,8 @@ fn permission_of(permission: Option<proto::Permission>) -> Result<Permission, Er
         proto::permission::Access::Write => Access::Write,
         proto::permission::Access::Readwrite => Access::ReadWrite,
     };
-    Ok(Permission { access, span: Span::between(key, range_end) })
+    // Copied, because a role would keep the whole request alive.
+    Ok(Permission { access, span: Span::between(key.to_vec(), range_end.to_vec()) })
 }
 
 fn permission_message(Permission { access, span }: Permission) -> proto::Permission {

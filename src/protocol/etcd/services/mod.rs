@@ -24,12 +24,11 @@ use crate::service::Service;
 pub struct Answer<'a> {
     pub service: &'a Service,
     pub reply: Reply,
-    pub is_read_only: bool,
 }
 
 impl Answer<'_> {
     fn encode(&self, message: &impl Fields) -> Result<Chunk, Status> {
-        Chunk::budgeted(self.service, message, self.is_read_only)
+        Chunk::budgeted(self.service, message, !self.reply.reports_change())
     }
 }
 

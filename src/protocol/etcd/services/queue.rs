@@ -16,6 +16,7 @@ use crate::api::{
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::status::{Code, Status};
 use crate::service::WatchStream;
+use crate::types::Caller;
 use crate::watch::SharedEvent;
 
 /// The TTL of the lease that a contender gets if it names none.
@@ -160,7 +161,8 @@ struct Departure<'a> {
 impl Drop for Departure<'_> {
     fn drop(&mut self) {
         if let Some(place) = self.place {
-            let (session, leave) = (self.session.clone(), place.leave());
+            // The waiter was allowed to write this key, and may be leaving because it no longer is.
+            let (session, leave) = (Session { caller: Caller::Internal, ..self.session.clone() }, place.leave());
             // If this fails, the key still goes with its lease.
             self.session.service.spawn(async move { drop(transact(&session, leave).await) });
         }

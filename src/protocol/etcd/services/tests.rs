@@ -1,5 +1,7 @@
 //! The hand-written parts of the KV codec, against the code generated from the schema.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use prost::Message;
 
@@ -9,6 +11,7 @@ use crate::api::{
     ClusterId, Error, Header, KeyValue, LeaseId, MemberId, OpResult, RangeResult, Request, Revision, Stamp,
     TXN_DEPTH_MAX, Term,
 };
+use crate::protocol::etcd::inbound::charged;
 use crate::protocol::etcd::methods::{Handler, METHODS};
 use crate::protocol::etcd::outbound::Fields;
 use crate::protocol::etcd::proto::{self, request_op};
@@ -65,6 +68,15 @@ fn transactions_nest_to_the_limit_and_no_further() {
     let decode = |depth| kv::txn(nested(depth).encode_to_vec().into());
     assert!(matches!(decode(TXN_DEPTH_MAX), Ok(Request::Kv(op)) if op.may_store()));
     assert_eq!(decode(TXN_DEPTH_MAX + 1), Err(Error::TooManyOps.into()));
+}
+
+#[test]
+fn a_request_keeps_its_share_of_the_budget_until_it_is_dropped() {
+    let permit = Arc::new(());
+    let request = kv::txn(charged(nested(2).encode_to_vec().into(), Arc::clone(&permit))).unwrap();
+    assert_eq!(Arc::strong_count(&permit), 2);
+    drop(request);
+    assert_eq!(Arc::strong_count(&permit), 1);
 }
 
 #[test]
