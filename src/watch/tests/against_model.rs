@@ -1,6 +1,6 @@
 //! Random writes, watches, compactions and slow readers. Each watch must get exactly the model's events.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use itertools::Itertools;
@@ -51,6 +51,8 @@ struct Client {
     woken: bool,
     unanswered: VecDeque<WatchCreate>,
     watches: BTreeMap<WatchId, Watch>,
+    /// Ended by compaction. A cancel of each is still answered, once.
+    overtaken: BTreeSet<WatchId>,
 }
 
 /// How often each rare path was reached.
@@ -65,7 +67,13 @@ struct Coverage {
 
 impl Client {
     fn open(hub: &mut Hub) -> Self {
-        Self { stream: hub.open(), woken: false, unanswered: VecDeque::new(), watches: BTreeMap::new() }
+        Self {
+            stream: hub.open(),
+            woken: false,
+            unanswered: VecDeque::new(),
+            watches: BTreeMap::new(),
+            overtaken: BTreeSet::new(),
+        }
     }
 
     fn check(&mut self, response: WatchResponse<Rc<SharedEvent>>, model: &Model, coverage: &mut Coverage) {
@@ -74,6 +82,7 @@ impl Client {
             WatchNotice::Created => {
                 let create = self.unanswered.pop_front().unwrap();
                 assert!(create.id.0 == 0 || create.id == id);
+                self.overtaken.remove(&id);
                 let next = if create.start_revision.0 == 0 { revision.next() } else { create.start_revision };
                 assert!(self.watches.insert(id, Watch { create, next, fragments: Vec::new() }).is_none());
             }
@@ -105,9 +114,11 @@ impl Client {
                 watch.check_progress(model, revision);
                 coverage.timed_notices += 1;
             }
+            WatchNotice::Canceled if self.overtaken.remove(&id) => {}
             WatchNotice::Canceled => assert_eq!(self.watches.remove(&id).unwrap().fragments, []),
             WatchNotice::Compacted(mark) => {
                 assert!(self.watches.remove(&id).unwrap().next < mark && mark <= model.compacted());
+                self.overtaken.insert(id);
                 coverage.compacted += 1;
             }
         }
