@@ -19,7 +19,7 @@ use crate::api::{Member, Term};
 use crate::meta::{Members, MetaChange};
 use crate::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, cut};
 use crate::storage::{Fault, Files, Retained, StorageError, shard_directory};
-use crate::types::{EntryKind, Position, RecoveredLog, ShardId, ShardSet, Undecodable, access, owned};
+use crate::types::{EntryId, EntryKind, Position, RecoveredLog, ShardId, ShardSet, Undecodable, access, owned};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SalvageError {
@@ -44,6 +44,8 @@ struct Branch {
     place: usize,
     position: Position,
     base_term: Term,
+    /// Its log runs through the newest checkpoint's base, so it holds every entry that is durable.
+    is_current: bool,
     /// Those above `position` that no `Begin` in this log voids, in order.
     records: Vec<(Position, ShardSet)>,
     begins: Vec<(Term, Position)>,
@@ -60,7 +62,7 @@ pub fn salvage(files: &mut dyn Files, shard_count: usize, member: Member) -> Res
     let (mut retained, mut shards, mut term) = (Vec::new(), Vec::new(), Term::default());
     for shard in ShardSet::all(shard_count).iter() {
         let kept = Retained::open(files, shard)?;
-        let mut branches = Vec::new();
+        let (mut branches, newest) = (Vec::new(), kept.bases().pop().unwrap_or_default());
         for place in 0..kept.bases().len() {
             let mut head = None;
             let log = kept.recover(files, place, &mut |chunk| {
@@ -69,7 +71,9 @@ pub fn salvage(files: &mut dyn Files, shard_count: usize, member: Member) -> Res
             })?;
             term = term.max(log.hard_state.term);
             // A joining member's first checkpoint is empty, and stands for no state at all.
-            branches.push(head.map(|position| Branch::of(place, position, &log)).transpose().map_err(damaged(shard))?);
+            branches.push(
+                head.map(|position| Branch::of(place, position, &log, newest)).transpose().map_err(damaged(shard))?,
+            );
         }
         retained.push(kept);
         shards.push(branches);
@@ -141,7 +145,8 @@ fn walk(
 }
 
 impl Branch {
-    fn of(place: usize, position: Position, log: &RecoveredLog) -> Result<Self, Undecodable> {
+    fn of(place: usize, position: Position, log: &RecoveredLog, newest: EntryId) -> Result<Self, Undecodable> {
+        let is_current = log.base == newest || log.entries.iter().any(|entry| entry.id == newest);
         let (mut begins, mut opened, mut settled) = (Vec::new(), BTreeSet::new(), position);
         let records = walk(log, position, |term, command| match command {
             ArchivedCommand::Begin { cut } => begins.push((term, owned(cut))),
@@ -153,7 +158,7 @@ impl Branch {
         let records: Vec<_> = records.iter().map(|record| (position_of(record), owned(&record.shards))).collect();
         let ends = records.last().map(|(last, _)| *last).into_iter().chain(begins.last().map(|(_, cut)| *cut));
         let complete = ends.fold(settled, Position::max);
-        Ok(Self { place, position, base_term: log.base.term, records, begins, opened, settled, complete })
+        Ok(Self { place, position, base_term: log.base.term, is_current, records, begins, opened, settled, complete })
     }
 
     /// The latest epoch that it has any part of.
@@ -165,9 +170,9 @@ impl Branch {
 /// A checkpoint's predecessor is removed only once every shard is durable up to its position, and the founding ones
 /// all share theirs. That is all that speaks for a shard to which nothing has been written lately.
 fn trust_released(shards: &mut [Vec<Branch>], released: Position) {
-    for newest in shards.iter_mut().filter_map(|branches| branches.last_mut()) {
-        newest.settled = newest.settled.max(released);
-        newest.complete = newest.complete.max(released);
+    for branch in shards.iter_mut().flatten().filter(|branch| branch.is_current) {
+        branch.settled = branch.settled.max(released);
+        branch.complete = branch.complete.max(released);
     }
 }
 

@@ -195,6 +195,14 @@ fn an_idle_shard_is_complete_as_far_as_a_released_checkpoint() {
 }
 
 #[test]
+fn an_idle_shards_older_checkpoint_serves_when_its_newer_one_is_ahead_of_the_others() {
+    let disk = &mut founded(1);
+    log(disk, A).begin(2, 0).batch(0, &[(1, A), (2, A)]).checkpoint(2, &[1, 2]).release().batch(2, &[(3, A)]);
+    log(disk, B).begin(2, 0).checkpoint(4, &[]);
+    assert_salvaged(disk, 3, ["1@2 2@2 3@2", ""]);
+}
+
+#[test]
 fn a_disk_with_no_complete_prefix_is_refused() {
     let disk = &mut founded(1);
     log(disk, B).begin(2, 0).batch(0, &[(1, B)]).snapshot(2, 9, &[1, 3, 9]);

@@ -140,7 +140,6 @@ impl Shard {
         self.applier.ledger.state(position);
         self.upkeep.note_checkpoint(position, base);
         self.upkeep.forget_discards();
-        self.node.gauges(self.id).durable_seq.set(position.seq.0);
         self.set_applied(base.index);
     }
 

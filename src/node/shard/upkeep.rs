@@ -120,9 +120,12 @@ impl Shard {
 
     /// What a checkpoint replaced stays until every local shard is durable up to its frontier. Until then only the
     /// older files give a prefix that is complete on this disk, from which a new cluster could be forced.
+    ///
+    /// A shard is durable by its log's index, never by a checkpoint's position: salvage relies on any log that runs
+    /// through the newest checkpoint's base holding every record up to a released position.
     fn release_replaced(&mut self) {
         let exposed = self.node.exposed.load().seq;
-        let (seq, index) = *self.upkeep.awaited_durable.get_or_insert((exposed, self.applier.applied()));
+        let (seq, index) = *self.upkeep.awaited_durable.get_or_insert((exposed, self.raft.commit()));
         let gauge = &self.node.gauges(self.id).durable_seq;
         if self.raft.durable() >= index {
             self.upkeep.awaited_durable = None;
