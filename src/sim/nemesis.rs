@@ -70,9 +70,11 @@ impl Nemesis {
         Self { rng, faults, noise_until: Moment(0) }
     }
 
-    /// From an instant to a few election timeouts.
+    /// From an instant to a few election timeouts, and now and then past the stall timeout.
     pub fn duration(&mut self, cluster: &Cluster) -> Duration {
-        let most = cluster.setup().settings.election_timeout * 3 / [1, 1, 2, 10, 100][self.rng.usize(..5)];
+        let most = cluster.setup().settings.election_timeout
+            * [3, 3, 30, 30, 150, 150, 300, 300, 900][self.rng.usize(..9)]
+            / 100;
         up_to(&mut self.rng, most)
     }
 
