@@ -138,7 +138,7 @@ fn steps_per_second(cores: usize, shards: usize, step: impl Fn(&Sequencer) -> Po
     let steps = on_cores(vec![(); cores], |_, ()| {
         let began = Instant::now();
         let rounds = (0..).take_while(|_| began.elapsed() < MEASURED / 4);
-        rounds.map(|_| (0..1000).map(|_| black_box(step(&sequencer))).count() as u64).sum()
+        rounds.flat_map(|_| 0..1000).inspect(|_| _ = black_box(step(&sequencer))).count() as u64
     });
     steps as f64 / (MEASURED / 4).as_secs_f64()
 }

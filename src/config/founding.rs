@@ -6,10 +6,12 @@ use std::str::FromStr;
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Address, urls};
 use crate::api::{ClusterId, Member, MemberId};
-use crate::types::Position;
+use crate::node::Image;
+use crate::types::{Encode, Position};
 
 /// `--initial-cluster`: `NAME=URL,...`, where a name may come more than once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,9 +92,12 @@ impl Founding {
     }
 
     /// It depends on `start`, so that nodes restored from different backups never take each other for one cluster.
-    pub fn cluster_id(&self, start: Position) -> ClusterId {
+    pub fn cluster_id(&self, start: &Image) -> ClusterId {
         let members = self.members().into_iter().map(|member| member.id.to_string());
-        ClusterId(self.digest(members.chain([start.seq.0.to_string(), start.revision.to_string()])))
+        // Leases, users and compactions change with no revision.
+        let restored = (start.position != Position::ORIGIN).then(|| start.meta.clone().into_changes());
+        let changes = restored.into_iter().flatten().map(|change| xxh3_64(&change.encode()).to_string());
+        ClusterId(self.digest(members.chain([start.position.revision.to_string()]).chain(changes)))
     }
 
     fn member<'a>(&self, name: &str, addresses: impl IntoIterator<Item = &'a Address>) -> Member {

@@ -3,6 +3,7 @@ use std::path::Path;
 
 use super::*;
 use crate::api::Revision;
+use crate::node::Image;
 use crate::types::Position;
 
 fn load_with(flags: &str, environment: &[(&str, &str)]) -> anyhow::Result<Config> {
@@ -120,10 +121,18 @@ fn a_file_replaces_flags_and_variables_in_any_encoding() {
 fn founders_derive_the_same_ids_however_they_spell_the_cluster() {
     let a = load("--name a --initial-cluster a=http://h:1,a=http://h:3,b=http://h:2").founding;
     let b = load("--name b --initial-cluster b=http://h:2/,a=http://H:3,a=http://h:1").founding;
-    assert_eq!((a.members(), a.cluster_id(Position::ORIGIN)), (b.members(), b.cluster_id(Position::ORIGIN)));
+    let empty = || Image::empty(1, Vec::new());
+    assert_eq!((a.members(), a.cluster_id(&empty())), (b.members(), b.cluster_id(&empty())));
     assert_ne!(a.member_id(), b.member_id());
-    assert_ne!(a.cluster_id(Position::ORIGIN), a.cluster_id(Position { revision: Revision(2), ..Position::ORIGIN }));
-    assert_ne!(a.cluster_id(Position::ORIGIN), Founding { token: "other".into(), ..b }.cluster_id(Position::ORIGIN));
+    let restored = |compacted| {
+        let mut image = Image { position: Position::ORIGIN.next(true), ..empty() };
+        image.meta.compacted = Revision(compacted);
+        a.cluster_id(&image)
+    };
+    assert_ne!(restored(0), a.cluster_id(&empty()));
+    assert_ne!(restored(0), restored(2));
+    assert_eq!(restored(2), restored(2));
+    assert_ne!(a.cluster_id(&empty()), Founding { token: "other".into(), ..b }.cluster_id(&empty()));
     assert!(Founding { name: "c".into(), ..a.clone() }.check().is_err());
     assert!(Founding { name: "b".into(), ..a }.check().is_err());
 }

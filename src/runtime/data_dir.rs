@@ -96,7 +96,7 @@ impl DataDir {
     pub fn found(&self, founding: &Founding, image: &Image, term: Term) -> anyhow::Result<MemberIdentity> {
         founding.check()?;
         let invitation = Invitation {
-            cluster: founding.cluster_id(image.position),
+            cluster: founding.cluster_id(image),
             member: founding.member_id(),
             shard_count: image.partitions.len(),
             members: founding.members(),

@@ -6,10 +6,11 @@ use std::task::Poll;
 use bytes::Bytes;
 use futures::Stream;
 
+use super::pin::StreamPin;
 use super::{Permit, Service, unix_seconds};
 use crate::api::{Error, Op, Range, Request, Span};
 use crate::backup::Writer;
-use crate::node::{Call, Pinned};
+use crate::node::Call;
 use crate::types::Caller;
 
 /// What a backup takes of the budget for replies, which bounds how many run at once.
@@ -17,12 +18,12 @@ const RESERVED_BYTES: usize = 2 << 20;
 
 struct Backup {
     writer: Writer,
-    _pinned: Pinned,
+    pin: Rc<StreamPin>,
     _permit: Permit,
 }
 
 impl Service {
-    /// The bytes of a backup file, its SHA-256 trailer included. This node keeps its history until the stream ends.
+    /// The bytes of a backup file, its SHA-256 trailer included. This node keeps its history while the stream is read.
     pub fn backup(self: &Rc<Self>, caller: Caller) -> impl Stream<Item = Result<Bytes, Error>> + use<> {
         futures::stream::try_unfold((self.clone(), caller, None), async |(service, caller, backup)| {
             let mut backup = match backup {
@@ -30,6 +31,7 @@ impl Service {
                 None => service.begin_backup(&caller).await?,
             };
             yield_once().await;
+            backup.pin.note_progress();
             let chunk = backup.writer.next_chunk(&**service.node())?;
             Ok(chunk.map(|chunk| (chunk.into(), (service, caller, Some(backup)))))
         })
@@ -47,7 +49,7 @@ impl Service {
         let permit = self.reserve_reply(RESERVED_BYTES)?;
         Ok(Backup {
             writer: Writer::new(pinned.position.revision, pinned.meta.clone()),
-            _pinned: pinned,
+            pin: StreamPin::new(self, Some(pinned)),
             _permit: permit,
         })
     }

@@ -7,6 +7,7 @@ mod backup;
 mod limits;
 mod passwords;
 mod pending;
+mod pin;
 mod range_stream;
 mod waiting;
 mod watch;

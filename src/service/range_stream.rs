@@ -6,6 +6,7 @@ use std::rc::Rc;
 use futures::Stream;
 
 use super::Service;
+use super::pin::StreamPin;
 use crate::api::{Error, Header, KeyValue, Op, OpResult, Range, RangeResult, Request, Response, SortOrder, SortTarget};
 use crate::node::Call;
 use crate::types::Caller;
@@ -31,6 +32,7 @@ impl Service {
             keys_wanted,
             page_keys: PAGE_KEYS,
             first: None,
+            pin: None,
             page: VecDeque::new(),
             has_more: true,
         };
@@ -52,6 +54,7 @@ struct Pages {
     page_keys: i64,
     /// The header and the count that came with the first page.
     first: Option<(Header, i64)>,
+    pin: Option<Rc<StreamPin>>,
     page: VecDeque<KeyValue>,
     has_more: bool,
 }
@@ -65,6 +68,7 @@ impl Pages {
         if self.page.is_empty() {
             self.read_page().await?;
         }
+        self.pin.iter().for_each(|pin| pin.note_progress());
         let (mut chunk, mut chunk_bytes) = (RangeResult::default(), 0);
         while let Some(kv) = self.page.pop_front_if(|_| chunk_bytes < CHUNK_BYTES) {
             chunk_bytes += kv.key().len() + kv.value().len() + KEY_OVERHEAD_BYTES;
@@ -87,6 +91,7 @@ impl Pages {
         {
             return Err(Error::Unsupported);
         }
+        let pinned = self.first.is_none().then(|| self.service.node().pin()).flatten();
         let reply = loop {
             let request =
                 Request::Kv(Op::Range(Range { limit: self.keys_wanted.min(self.page_keys), ..range.clone() }));
@@ -100,6 +105,7 @@ impl Pages {
         };
         if self.first.is_none() {
             self.first = Some((reply.header, page.count));
+            self.pin = page.more.then(|| StreamPin::new(&self.service, pinned));
             // The right to the whole span has been checked, and the revision confirmed.
             self.caller = Caller::Internal;
             range.revision = if range.revision.0 > 0 { range.revision } else { reply.header.revision };

@@ -1,7 +1,7 @@
 //! What the service adds to the engine for every protocol: passwords, streamed ranges and metrics.
 
 use flotilla::api::{AuthRequest, Error, Password, Put, Range, Request, Revision, Secret, SortOrder, Span};
-use flotilla::api::{Op, RangeResult};
+use flotilla::api::{Delete, Op, RangeResult};
 use flotilla::client::{Client, Credentials, Wait};
 use futures::StreamExt;
 
@@ -100,4 +100,21 @@ fn metrics_count_what_the_cluster_does() {
     ] {
         wait_until(name, || total(name) >= at_least);
     }
+}
+
+#[test]
+fn a_compaction_does_not_end_a_streamed_range() {
+    const KEYS: usize = 12_000;
+    let node = Node::alone(&["--shards=3"]);
+    let client = node.client();
+    let put = |index: usize| Put::new(format!("key/{index:05}"), vec![7; 2000]);
+    let puts: Vec<_> = (0..KEYS).map(|index| client.call(Request::Kv(Op::Put(put(index))))).collect();
+    puts.into_iter().for_each(|put| drop(put.wait().unwrap()));
+    let mut stream = client.range_stream(Range::new(Span::prefix("key/")));
+    let first = stream.next().wait().unwrap().unwrap().result.kvs.len();
+
+    let deleted = client.execute(Delete { span: Span::all(), prev_kv: false }).wait().unwrap();
+    client.call(Request::Compact { revision: deleted.header.revision, physical: false }).wait().unwrap();
+    let rest = stream.collect::<Vec<_>>().wait().into_iter().map(|chunk| chunk.unwrap().result.kvs.len());
+    assert_eq!(first + rest.sum::<usize>(), KEYS);
 }

@@ -91,7 +91,7 @@ impl Core {
             gate.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
         }
         let response = match &call.request {
-            Request::Kv(op) => return gate.check_sound().and_then(|()| self.read_keys(op, present)),
+            Request::Kv(op) => return gate.check_sound().and_then(|()| self.read_keys(op, &call.caller, present)),
             Request::Hash { revision } => return Work::hash(&self.node, *revision).map(Read::InSteps),
             Request::Status => Response::Status(self.node.status()),
             Request::Lease(LeaseRequest::List) => self.list_leases(&call.caller)?,
@@ -109,8 +109,10 @@ impl Core {
         Ok(Read::Done(response))
     }
 
-    fn read_keys(&self, op: &Op, present: Revision) -> Result<Read, Error> {
-        let (shard_count, compacted) = (self.node.shards.len(), self.seen.gate.compacted);
+    fn read_keys(&self, op: &Op, caller: &Caller, present: Revision) -> Result<Read, Error> {
+        let shard_count = self.node.shards.len();
+        // The server's own reads may use whatever history a pin has kept.
+        let compacted = if *caller == Caller::Internal { Revision::default() } else { self.seen.gate.compacted };
         if let Op::Range(range) = op
             && !range.span.is_single_key()
         {
