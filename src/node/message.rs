@@ -7,7 +7,7 @@ use super::Call;
 use crate::api::{Outcome, ReplicaHash, Revision, Term};
 use crate::order::Notice;
 use crate::raft;
-use crate::types::{Encode, SHARDS_MAX, ShardId, Undecodable, decode};
+use crate::types::{Encode, LogIndex, SHARDS_MAX, ShardId, Undecodable, decode};
 
 /// Each lane has its own connection, so that heartbeats and votes never wait behind data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,6 +38,8 @@ pub(super) enum Note {
     Pulse {
         term: Term,
         notice: Option<Notice>,
+        /// For each shard, how much of the log every member has, so that no one need keep it in memory.
+        held_by_all: Vec<LogIndex>,
     },
     Frontier(Notice),
     /// Campaign in every group at this term, without a pre-vote.

@@ -87,6 +87,9 @@ pub struct Limits {
     pub jobs_per_core_max: usize,
     /// A batch takes no further record once it is this large.
     pub batch_bytes_max: usize,
+    /// A smaller batch waits until the shard's earlier ones have committed. That is the only group commit there is:
+    /// no record ever waits for a timer.
+    pub pipelined_batch_bytes_min: usize,
     /// Records that the primary has evaluated and not yet made durable, over all shards. More are refused.
     pub backlog_bytes_max: usize,
     /// Log that a node keeps in memory for followers that are away, over all shards. Past it they get a snapshot.
@@ -109,9 +112,10 @@ impl Default for Limits {
             calls_per_core_max: 1 << 17,
             jobs_per_core_max: 4096,
             batch_bytes_max: 1 << 20,
+            pipelined_batch_bytes_min: 64 << 10,
             backlog_bytes_max: 2 << 30,
             retained_log_bytes: 128 << 20,
-            checkpoint_log_bytes_min: 64 << 20,
+            checkpoint_log_bytes_min: 128 << 20,
             chunk_bytes: 256 << 10,
             step_keys: 2048,
             unannounced_step_keys_max: 100_000,
@@ -128,6 +132,7 @@ impl Limits {
             calls_per_core_max: 256,
             jobs_per_core_max: 16,
             batch_bytes_max: 512,
+            pipelined_batch_bytes_min: 200,
             backlog_bytes_max: 1 << 20,
             retained_log_bytes: 4 << 10,
             checkpoint_log_bytes_min: 64 << 10,

@@ -9,14 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
 
 use super::epoch::Epoch;
 use super::exposure::Exposure;
 use super::lull::Lull;
 use super::mail::{GroupOrder, Mail, Outbox, STEWARD_CORE, StewardEvent};
 use super::report::Report;
-use super::slot::{Loan, Slot};
+use super::slot::{Loan, Loans, Slot};
 use super::status::{Counters, Gauges};
 use super::{Halt, Host, Identity, Settings};
 use crate::api::{Header, MemberId, Revision, Term};
@@ -166,7 +165,7 @@ impl Node {
         &self.shards[shard.index()].gauges
     }
 
-    pub(super) fn borrow(&self, shards: ShardSet) -> SmallVec<[Loan<'_>; 8]> {
+    pub(super) fn borrow(&self, shards: ShardSet) -> Loans<'_> {
         shards.iter().map(|shard| Loan(self.slot(shard))).collect()
     }
 

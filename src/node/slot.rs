@@ -8,12 +8,16 @@ use std::ops::{Deref, DerefMut};
 
 use parking_lot::MutexGuard;
 
+use super::Limits;
 use crate::api::{AlarmKind, Error, Revision, Term};
 use crate::auth::AuthState;
 use crate::meta::{Alarms, Members, Meta};
 use crate::mvcc::Partition;
 use crate::order::{Receipts, Record};
 use crate::types::Position;
+
+/// Room for this many costs nothing until it is used, and saves moving the records as a batch grows.
+const BATCH_RECORDS_EXPECTED: usize = 256;
 
 /// The state that every request is checked against. Copies save a shared lock on the hot path.
 #[derive(Clone, Default)]
@@ -77,20 +81,23 @@ impl Intake {
         Self { term, gate, queued: VecDeque::new(), bounds: VecDeque::new(), backlog_bytes: 0 }
     }
 
-    /// Queues the record that follows position `before`. True if it began a batch, of which the owner must be told.
-    pub fn queue(&mut self, before: Position, record: Record, batch_bytes_max: usize) -> bool {
-        let size_bytes = record.size_bytes();
-        self.backlog_bytes += size_bytes;
-        if let Some(open) = self.queued.back_mut().filter(|batch| batch.size_bytes < batch_bytes_max) {
-            open.records.push(record);
-            open.size_bytes += size_bytes;
-            return false;
+    /// Queues the record that follows position `before`. True if the owner has something new to propose.
+    pub fn queue(&mut self, before: Position, record: Record, limits: &Limits) -> bool {
+        let was_idle = self.bounds.is_empty();
+        if self.queued.back().is_none_or(|batch| batch.size_bytes >= limits.batch_bytes_max) {
+            self.queued.push_back(Queued { records: Vec::with_capacity(BATCH_RECORDS_EXPECTED), size_bytes: 0 });
+            self.bounds.push_back(before);
         }
-        self.queued.push_back(Queued { records: vec![record], size_bytes });
-        self.bounds.push_back(before);
-        true
+        let (open, size_bytes) = (self.queued.back_mut().expect("a batch is open"), record.size_bytes());
+        let was_small = open.size_bytes < limits.pipelined_batch_bytes_min;
+        open.records.push(record);
+        open.size_bytes += size_bytes;
+        self.backlog_bytes += size_bytes;
+        was_idle || (was_small && open.size_bytes >= limits.pipelined_batch_bytes_min)
     }
 }
+
+pub(super) type Loans<'a> = smallvec::SmallVec<[Loan<'a>; 4]>;
 
 /// A borrowed slot, which the store's operations see as its partition.
 pub(super) struct Loan<'a>(pub MutexGuard<'a, Slot>);

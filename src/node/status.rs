@@ -68,6 +68,7 @@ pub(super) struct Gauges {
     pub durable_seq: Counter,
     /// All history below this revision has been freed.
     pub discarded_revision: Counter,
+    pub held_by_all_index: Counter,
     pub keys: Counter,
     pub size_bytes: Counter,
     pub disk_bytes: Counter,

@@ -55,12 +55,16 @@ pub struct Fleet {
 }
 
 /// Starts executor `index` on `cpu`. It runs until the process exits, and reports if it can't.
-pub fn spawn(fleet: Arc<Fleet>, index: usize, cpu: usize, letters: UnboundedReceiver<Letter>) -> std::io::Result<()> {
+pub fn spawn(
+    fleet: Arc<Fleet>,
+    index: usize,
+    cpu: Option<usize>,
+    letters: UnboundedReceiver<Letter>,
+) -> std::io::Result<()> {
     let run = move || {
-        let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu));
+        let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
         let made = builder.preempt_timer(TIME_SLICE).ring_depth(RING_DEPTH).io_memory(IO_MEMORY_BYTES).make();
-        let made =
-            made.map_err(|error| anyhow!("can't start an executor on core {cpu}: {error}; see `flotilla doctor`"));
+        let made = made.map_err(|error| anyhow!("can't start executor {index}: {error}; see `flotilla doctor`"));
         match made.and_then(|executor| Ok((executor, open_shards(&fleet, index)?))) {
             Ok((executor, shards)) => {
                 fleet.all_open.wait();

@@ -43,6 +43,8 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let listeners = Listeners::bind(&config)?;
     let identity = establish(&directory, &config, cpus.len(), peer_tls.as_deref())?;
     let shard_count = identity.shard_count;
+    // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
+    let is_pinned = shard_count > 1 || !config.cores.is_empty();
     cpus.truncate(shard_count);
     let descriptors = Descriptors::plan(shard_count, cpus.len(), config.connections_max)?;
     tracing::info!(
@@ -87,7 +89,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     });
     fleet.doorbells.start_clock(fleet.shared.node().settings().heartbeat)?;
     for (index, (cpu, letters)) in cpus.into_iter().zip(letters).enumerate() {
-        executor::spawn(fleet.clone(), index, cpu, letters)?;
+        executor::spawn(fleet.clone(), index, is_pinned.then_some(cpu), letters)?;
     }
     // The lock must outlast the executors.
     std::mem::forget(directory);

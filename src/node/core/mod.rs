@@ -28,7 +28,7 @@ use super::shared::Standing;
 use super::slot::Gate;
 use super::steward::{Errand, Steward};
 use super::turn::EffectBuffer;
-use super::{Halt, Node, Output, Shard};
+use super::{Call, Halt, Node, Output, Shard};
 use crate::api::{Error, MemberId, Revision};
 use crate::order::PositionCell;
 use crate::storage::DiskCompletion;
@@ -36,6 +36,9 @@ use crate::types::{Moment, Position, Seq, ShardId};
 
 /// A little under the driver's 5 ms, so that each of its ticks counts.
 const TICK: Duration = Duration::from_millis(4);
+
+/// A notice wakes every follower. Only their watchers wait for one: a read or a forwarded write brings its own.
+const NOTICE_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Core {
     node: Arc<Node>,
@@ -50,6 +53,9 @@ pub struct Core {
     group_time: Moment,
     next_tick: Moment,
     next_sweep: Moment,
+    next_notice: Moment,
+    /// This core has moved the frontier since it last told the followers.
+    owes_notice: bool,
     seen: Seen,
     out: Outbox,
     mail: Vec<Mail>,
@@ -103,6 +109,8 @@ impl Core {
             group_time: now,
             next_tick: now,
             next_sweep: now,
+            next_notice: now,
+            owes_notice: false,
             seen: Seen::default(),
             out: Outbox::default(),
             mail: Vec::new(),
@@ -244,7 +252,7 @@ impl Core {
         let Some(steward) = &mut self.steward else { return };
         for errand in steward.poll(self.now, is_tick, &self.seen.gate, &self.seen.peers, &mut self.out) {
             match errand {
-                Errand::Call(call) => self.take_call(Origin::Node, call),
+                Errand::Call(request) => self.take_call(Origin::Node, Call::internal(*request)),
                 Errand::Hash(revision) => self.hash_for(self.node.identity.member, revision),
                 Errand::Confirm => self.barrier.confirm_for_start_up(),
             }
@@ -296,7 +304,9 @@ impl Core {
     fn advance_frontier(&mut self) {
         let has_raised_bound = std::mem::take(&mut self.out.has_raised_bound);
         let Some(epoch) = &self.seen.standing.epoch else { return };
-        if has_raised_bound && self.node.advance_frontier(epoch, &mut self.out) && !self.seen.peers.is_empty() {
+        self.owes_notice |= has_raised_bound && self.node.advance_frontier(epoch, &mut self.out);
+        if self.owes_notice && self.now >= self.next_notice && !self.seen.peers.is_empty() {
+            (self.owes_notice, self.next_notice) = (false, self.now + NOTICE_INTERVAL);
             let notice = epoch.notice();
             self.seen.peers.iter().for_each(|peer| self.out.send(*peer, Note::Frontier(notice.clone())));
         }

@@ -12,10 +12,6 @@ use crate::node::slot::{Gate, Intake, Queued};
 use crate::order::{Command, Ledger};
 use crate::types::{Configuration, Encode, LogIndex, Moment, Position, Seq};
 
-/// A batch that is not full waits while this many are uncommitted. That is the only group commit there is: no
-/// record ever waits for a timer.
-const UNCOMMITTED_BATCHES_MAX: usize = 2;
-
 /// How far this node has got toward leading in one term.
 #[derive(Default)]
 pub(super) struct Bid {
@@ -108,10 +104,10 @@ impl Shard {
     }
 
     fn take_queued(&self) -> Option<Queued> {
-        let has_room = self.lead.as_ref()?.uncommitted.len() < UNCOMMITTED_BATCHES_MAX;
-        let batch_bytes_max = self.node.settings.limits.batch_bytes_max;
+        let is_idle = self.lead.as_ref()?.uncommitted.is_empty();
+        let bytes_min = self.node.settings.limits.pipelined_batch_bytes_min;
         let mut slot = self.node.slot(self.id);
-        slot.intake.as_mut()?.queued.pop_front_if(|batch| has_room || batch.size_bytes >= batch_bytes_max)
+        slot.intake.as_mut()?.queued.pop_front_if(|batch| is_idle || batch.size_bytes >= bytes_min)
     }
 
     pub(super) fn settle_commits(&mut self, now: Moment, out: &mut Outbox) {

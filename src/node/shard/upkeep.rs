@@ -143,15 +143,17 @@ impl Shard {
         let final_index = self.final_index();
         let seats = self.seats();
         let share_bytes = self.node.settings.limits.retained_log_bytes / self.node.shards.len();
-        let retained_bytes = if seats.len() > 1 { share_bytes } else { 0 };
+
         let mut bytes = self.raft.log_bytes();
         // A follower that is catching up keeps its place for as long as that is cheaper than a snapshot.
         let bytes_max = 2 * share_bytes + self.node.gauges(self.id).size_bytes.get() as usize;
         let base = self.raft.base().index;
         let catching_up = seats.iter().filter(|seat| seat.is_active && seat.matched >= base).map(|seat| seat.matched);
         let needed_after = catching_up.chain(self.outgoing.iter().map(|outgoing| outgoing.base)).min();
+        let held_by_all =
+            if seats.len() > 1 { LogIndex(self.node.gauges(self.id).held_by_all_index.get()) } else { final_index };
         let mut through = base;
-        while through < final_index && bytes > retained_bytes {
+        while through < final_index && (bytes > share_bytes || through < held_by_all) {
             if bytes <= bytes_max && needed_after.is_some_and(|index| through >= index) {
                 break;
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Errand, Stage, Steward};
 use crate::api::{Alarm, AlarmKind, AlarmRequest, MemberId, ReplicaHash, Request, Revision};
-use crate::node::Call;
+
 use crate::node::mail::Outbox;
 use crate::node::message::Note;
 use crate::node::slot::Gate;
@@ -52,7 +52,7 @@ impl Steward {
             for member in suspects(&std::mem::take(&mut audit.hashes)) {
                 tracing::error!(%member, "the member's data differs from its peers'");
                 let alarm = Alarm { member, kind: AlarmKind::Corrupt };
-                errands.push(Errand::Call(Call::internal(Request::Alarm(AlarmRequest::Raise(alarm)))));
+                errands.push(Errand::Call(Box::new(Request::Alarm(AlarmRequest::Raise(alarm)))));
             }
         }
         if let Stage::Reigning(reign) = &self.stage

@@ -6,13 +6,13 @@ use std::time::Duration;
 use super::{Errand, Stage, Steward};
 use crate::api::{Alarm, AlarmKind, AlarmRequest, AuthRequest, Member, MemberId, Request, Revision};
 use crate::meta::MetaChange;
+use crate::node::AutoCompaction;
 use crate::node::epoch::Epoch;
 use crate::node::mail::Outbox;
 use crate::node::message::Note;
 use crate::node::shared::SharedShard;
 use crate::node::slot::Gate;
 use crate::node::turn::Turn;
-use crate::node::{AutoCompaction, Call};
 use crate::types::{Moment, ShardId, ShardSet};
 
 /// At one step a tick, 400,000 leases a second.
@@ -69,11 +69,11 @@ impl Steward {
             self.node.shards.iter().all(has_discarded) && !self.reports.iter().any(|report| report.is_disk_stalled);
         if self.node.is_over_quota() && is_settled && !gate.alarms.contains(alarm) {
             tracing::warn!(quota_bytes = self.node.settings.quota_bytes, "the data has outgrown its quota");
-            errands.push(Errand::Call(Call::internal(Request::Alarm(AlarmRequest::Raise(alarm)))));
+            errands.push(Errand::Call(Box::new(Request::Alarm(AlarmRequest::Raise(alarm)))));
         }
         let due = self.due_compaction(now, present.revision).filter(|revision| *revision > gate.compacted);
         if let Some(revision) = due.filter(|_| primary.member == self.own()) {
-            errands.push(Errand::Call(Call::internal(Request::Compact { revision, physical: false })));
+            errands.push(Errand::Call(Box::new(Request::Compact { revision, physical: false })));
         }
         self.see_off_departed(now, gate, out);
     }

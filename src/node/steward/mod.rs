@@ -19,14 +19,14 @@ use super::message::Note;
 use super::report::Report;
 use super::shared::Primary;
 use super::slot::Gate;
-use super::{Call, Halt, Node};
-use crate::api::{MemberId, Revision, Term};
+use super::{Halt, Node};
+use crate::api::{MemberId, Request, Revision, Term};
 use crate::order::Notice;
-use crate::types::Moment;
+use crate::types::{LogIndex, Moment};
 
 /// Work that the steward has its core do.
 pub(super) enum Errand {
-    Call(Call),
+    Call(Box<Request>),
     Hash(Revision),
     /// Get the confirmed frontier that the node needs before it serves.
     Confirm,
@@ -139,7 +139,10 @@ impl Steward {
     pub fn handle_note(&mut self, now: Moment, from: MemberId, note: Note, out: &mut Outbox) {
         self.refresh_reports();
         match note {
-            Note::Pulse { term, notice } => self.handle_pulse(now, from, term, notice, out),
+            Note::Pulse { term, notice, held_by_all } => {
+                self.note_held_by_all(&held_by_all);
+                self.handle_pulse(now, from, term, notice, out);
+            }
             Note::CampaignNow(term) if term > self.highest_term() => self.campaign(now, term, out),
             Note::Publish { name, client_urls } => self.publish_member(now, from, name, client_urls, out),
             Note::Hash(hash) => self.audit.note(from, hash),
@@ -280,7 +283,15 @@ impl Steward {
             Stage::Campaigning(_) | Stage::Following => return,
         };
         self.next_pulse = now + self.node.settings.heartbeat;
-        peers.iter().for_each(|peer| out.send(*peer, Note::Pulse { term, notice: notice.clone() }));
+        let least_matched = |report: &Report| report.seats.iter().map(|seat| seat.matched).min().unwrap_or_default();
+        let held_by_all: Vec<_> = self.reports.iter().map(least_matched).collect();
+        self.note_held_by_all(&held_by_all);
+        let pulse = Note::Pulse { term, notice, held_by_all };
+        peers.iter().for_each(|peer| out.send(*peer, pulse.clone()));
+    }
+
+    fn note_held_by_all(&self, indexes: &[LogIndex]) {
+        self.node.shards.iter().zip(indexes).for_each(|(shard, index)| shard.gauges.held_by_all_index.set(index.0));
     }
 
     fn leave(&mut self, now: Moment, halt: Halt) {

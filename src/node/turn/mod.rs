@@ -4,11 +4,9 @@ mod cluster;
 mod keys;
 mod leases;
 
-use smallvec::SmallVec;
-
 use super::epoch::{Epoch, Newest};
 use super::mail::Outbox;
-use super::slot::{Gate, Intake, Loan};
+use super::slot::{Gate, Intake, Loans};
 use super::{Call, Node};
 use crate::api::{AlarmKind, AlarmRequest, Error, LeaseRequest, Once, Request, Response, Revision};
 use crate::meta::MetaChange;
@@ -35,7 +33,7 @@ pub(super) struct Turn<'a> {
     /// Read once, so that a token can't expire between two checks. 0 while auth is off.
     unix_seconds: u64,
     shards: ShardSet,
-    loans: SmallVec<[Loan<'a>; 8]>,
+    loans: Loans<'a>,
     numbering: Numbering<'a>,
     effects: &'a mut EffectBuffer,
     meta: Option<Box<MetaChange>>,
@@ -254,7 +252,7 @@ impl<'a> Turn<'a> {
             record.meta = self.meta.take_if(|_| shard == ShardId::META);
             record.receipt = receipt.take_if(|(home, _)| *home == shard).map(|(_, receipt)| receipt);
             let intake = self.loans[self.shards.rank(shard)].0.intake.as_mut().expect("a turn's shards are open");
-            if intake.queue(before, record, self.node.settings.limits.batch_bytes_max) {
+            if intake.queue(before, record, &self.node.settings.limits) {
                 out.wake(self.node.identity.owner_of(shard));
             }
             self.numbering.unbounded.remove(shard);
