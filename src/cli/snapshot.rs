@@ -15,7 +15,7 @@ use super::connection::ConnectionOptions;
 use super::output::Printer;
 use crate::api::Term;
 use crate::backup::{self, BackupError, Contents, TrailerCheck, etcd};
-use crate::config::{Address, Founding, InitialCluster, PEER_URL_DEFAULT, default_data_dir};
+use crate::config::{Address, Founding, InitialCluster, PEER_URL_DEFAULT, default_data_dir, default_shard_count};
 use crate::runtime::DataDir;
 use crate::types::SHARDS_MAX;
 
@@ -67,7 +67,7 @@ pub struct Restore {
     /// Tells the new cluster from others with the same URLs
     #[arg(long, value_name = "TEXT", default_value = Founding::TOKEN_DEFAULT)]
     initial_cluster_token: String,
-    /// How many shards the new cluster has [default: as in the backup; from etcd, one for each core]
+    /// How many shards the new cluster has [default: as in the backup; from etcd, one fewer than the cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=SHARDS_MAX as i64))]
     shards: Option<u8>,
     /// Add this to the revision, so that none that the lost cluster gave out is given out again
@@ -202,7 +202,7 @@ impl Restore {
         }
         let shard_count = match self.shards.map(usize::from).or(contents.shard_count) {
             Some(count) => count,
-            None => std::thread::available_parallelism()?.get().min(SHARDS_MAX),
+            None => default_shard_count(std::thread::available_parallelism()?.get(), false),
         };
         let image = contents.into_image(shard_count, founding.members())?;
         let identity = DataDir::lock(&path)?.found(&founding, &image, Term(1))?;

@@ -56,7 +56,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = core_range, help_heading = "Member")]
     pub cores: Vec<std::ops::RangeInclusive<usize>>,
 
-    /// How many shards a new cluster has [default: one for each core]
+    /// How many shards a new cluster has [default: one for each of --cores, or else one fewer than the cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=SHARDS_MAX as i64), help_heading = "Cluster")]
     pub shards: Option<u8>,
     /// Where other members reach this one [default: its URLs in --initial-cluster, or else --listen-peer-urls]

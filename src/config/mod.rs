@@ -67,6 +67,12 @@ pub struct LogOptions {
     pub outputs: Vec<String>,
 }
 
+/// One core is left for interrupts and the kernel's I/O workers, unless the operator has named the cores. Every write
+/// waits for the slowest shard, so an executor that has to share its core slows them all.
+pub fn default_shard_count(core_count: usize, are_cores_named: bool) -> usize {
+    (core_count - usize::from(!are_cores_named)).clamp(1, crate::types::SHARDS_MAX)
+}
+
 impl Config {
     /// Adds every flag to `command`. Their values are judged by [`Config::load`], whatever their source.
     pub fn with_flags(command: Command) -> Command {

@@ -115,7 +115,7 @@ impl Default for Limits {
             pipelined_batch_bytes_min: 64 << 10,
             backlog_bytes_max: 2 << 30,
             retained_log_bytes: 128 << 20,
-            checkpoint_log_bytes_min: 128 << 20,
+            checkpoint_log_bytes_min: 64 << 20,
             chunk_bytes: 256 << 10,
             step_keys: 2048,
             unannounced_step_keys_max: 100_000,

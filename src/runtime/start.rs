@@ -17,11 +17,10 @@ use super::supervisor::Supervisor;
 use super::tls::{CLIENT_PROTOCOLS, Tls};
 use super::{logging, preflight, socket};
 use crate::api::Term;
-use crate::config::{ClusterState, Config, urls};
+use crate::config::{ClusterState, Config, default_shard_count, urls};
 use crate::metrics::Families;
 use crate::node::{Identity, Image, Node};
 use crate::service::Shared;
-use crate::types::SHARDS_MAX;
 
 /// How long a client may take none of its replies, or answer no keepalive, before its connection is closed.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
@@ -41,11 +40,12 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     // Nothing is founded until all else that can go wrong at a first start has gone right.
     let directory = DataDir::lock(&config.data_dir)?;
     let listeners = Listeners::bind(&config)?;
-    let identity = establish(&directory, &config, cpus.len(), peer_tls.as_deref())?;
+    let identity =
+        establish(&directory, &config, default_shard_count(cpus.len(), !config.cores.is_empty()), peer_tls.as_deref())?;
     let shard_count = identity.shard_count;
     // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
     let is_pinned = shard_count > 1 || !config.cores.is_empty();
-    cpus.truncate(shard_count);
+    cpus.drain(..cpus.len().saturating_sub(shard_count));
     let descriptors = Descriptors::plan(shard_count, cpus.len(), config.connections_max)?;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
@@ -119,7 +119,7 @@ fn abort_on_panic() {
 fn establish(
     directory: &DataDir,
     config: &Config,
-    core_count: usize,
+    new_shard_count: usize,
     tls: Option<&Tls>,
 ) -> anyhow::Result<MemberIdentity> {
     let check_shards = |actual: usize| {
@@ -143,7 +143,7 @@ fn establish(
     founding.check()?;
     match config.cluster_state {
         ClusterState::New => {
-            let shard_count = config.shard_count.unwrap_or(core_count.min(SHARDS_MAX));
+            let shard_count = config.shard_count.unwrap_or(new_shard_count);
             directory.found(founding, &Image::empty(shard_count, founding.members()), Term(1))
         }
         ClusterState::Existing => {

@@ -64,7 +64,10 @@ impl Shard {
         let threshold = self.storage.checkpoint_bytes().min(2 * size_bytes).max(bytes_min);
         // History that is about to go would only be written for nothing, but it can't put a checkpoint off for ever.
         let threshold = if self.upkeep.discard_mark.is_some() { 2 * threshold } else { threshold };
-        let has_outgrown = self.storage.log_bytes_since_checkpoint() > threshold;
+        let log_bytes = self.storage.log_bytes_since_checkpoint();
+        // While nothing is compacted a checkpoint is as large as what it replaces, and only bounds the next replay.
+        let is_worthwhile = log_bytes + self.storage.checkpoint_bytes() > 2 * size_bytes || log_bytes > 8 * bytes_min;
+        let has_outgrown = log_bytes > threshold && is_worthwhile;
         let has_shrunk =
             self.upkeep.discard_mark.is_none() && self.storage.checkpoint_bytes() > 4 * size_bytes + bytes_min;
         // A follower that exposes nothing new can't shorten its log, however long that is.
