@@ -1,6 +1,6 @@
 //! Carries out one executor's [`DiskRequest`]s.
 //!
-//! Writes go through the executor's ring to a file opened with O_DIRECT and O_DSYNC, so one completion means durable.
+//! Writes go through a ring of their own to a file opened with O_DIRECT and O_DSYNC, so one completion means durable.
 //! They run inside the task that polls [`Disk`], with no task or thread between. Changes to a directory are rare and
 //! can block for long, so each gets a thread: removing a large checkpoint never delays the log's next segment.
 
@@ -17,6 +17,7 @@ use glommio::io::{DmaFile, OpenOptions};
 
 use super::descriptors::{PAUSE_IN_SHORTAGE, is_shortage};
 use super::files::RealFiles;
+use super::ring::Ring;
 use crate::storage::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest, FileName};
 use crate::types::{SHARDS_MAX, ShardId};
 
@@ -39,14 +40,15 @@ struct Queue {
 
 pub struct Disk {
     root: Rc<Path>,
+    ring: Rc<Ring>,
     queues: Vec<[Queue; DiskQueue::ALL.len()]>,
     in_flight: FuturesUnordered<LocalBoxFuture<'static, (ShardId, DiskCompletion, OpenFile)>>,
 }
 
 impl Disk {
-    pub fn new(root: &Path) -> Self {
+    pub fn new(root: &Path) -> io::Result<Self> {
         let queues = std::iter::repeat_with(Default::default).take(SHARDS_MAX).collect();
-        Self { root: root.into(), queues, in_flight: FuturesUnordered::new() }
+        Ok(Self { root: root.into(), ring: Rc::new(Ring::new()?), queues, in_flight: FuturesUnordered::new() })
     }
 
     /// The request starts in the next [`Disk::poll_completions`], so call that before the task waits.
@@ -54,10 +56,11 @@ impl Disk {
         let queue = &mut self.queues[request.shard.index()][request.queue as usize];
         assert!(queue.submitted.replace(Instant::now()).is_none(), "a queue has one request in flight");
         let (root, mut open) = (self.root.clone(), queue.open.take().filter(|(name, _)| *name == request.file));
+        let ring = self.ring.clone();
         self.in_flight.push(Box::pin(async move {
             match request.operation {
                 DiskOperation::Write(_) | DiskOperation::Zero { .. } => {
-                    let written = write(&root, &request, &mut open).await;
+                    let written = write(&ring, &root, &request, &mut open).await;
                     (request.shard, request.complete(written), open)
                 }
                 _ => (request.shard, change_directory(&root, request).await, None),
@@ -67,6 +70,7 @@ impl Disk {
 
     /// Starts what was submitted and appends what has finished. The task is woken when more has.
     pub fn poll_completions(&mut self, context: &mut Context<'_>, finished: &mut Vec<Finished>) {
+        self.ring.reap(context);
         while let Poll::Ready(Some((shard, completion, open))) = self.in_flight.poll_next_unpin(context) {
             let queues = &mut self.queues[shard.index()];
             if completion.queue == DiskQueue::Remove {
@@ -78,6 +82,8 @@ impl Disk {
             let latency = queue.submitted.take().expect("the request was submitted").elapsed();
             finished.push(Finished { shard, completion, latency });
         }
+        // Writes that have just started must be waited for too.
+        self.ring.reap(context);
     }
 
     /// The log write that has been in flight for longest, and since when: a stalled disk completes nothing to report.
@@ -87,7 +93,7 @@ impl Disk {
     }
 }
 
-async fn write(root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::Result<()> {
+async fn write(ring: &Ring, root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::Result<()> {
     let (_, file) = match open {
         Some(open) => open,
         None => {
@@ -96,20 +102,16 @@ async fn write(root: &Path, request: &DiskRequest, open: &mut OpenFile) -> io::R
             open.insert((request.file, file))
         }
     };
-    let (mut buffer, offset);
-    match &request.operation {
+    let (bytes, written) = match &request.operation {
         DiskOperation::Write(frame) => {
-            (buffer, offset) = (file.alloc_dma_buffer(frame.bytes()), frame.offset());
-            frame.fill(buffer.as_bytes_mut());
+            (frame.bytes(), ring.write(file, frame.offset(), frame.bytes(), |buffer| frame.fill(buffer)).await?)
         }
-        DiskOperation::Zero { offset: at, bytes } => {
-            (buffer, offset) = (file.alloc_dma_buffer(*bytes as usize), *at);
-            buffer.as_bytes_mut().fill(0);
+        &DiskOperation::Zero { offset, bytes } => {
+            (bytes as usize, ring.write_zeros(file, offset, bytes as usize).await?)
         }
         other => unreachable!("{other:?} is not a write"),
-    }
-    let bytes = buffer.len();
-    match file.write_at(buffer, offset).await? {
+    };
+    match written {
         written if written == bytes => Ok(()),
         written => Err(io::Error::other(format!("only {written} of {bytes} bytes were written; is the disk full?"))),
     }

@@ -56,7 +56,7 @@ fn what_goes_through_the_ring_is_synchronous_direct_private_and_recovered() {
     let root = new_shard();
     let (mut storage, ..) = open(root.path());
     glommio::LocalExecutor::default().run(async {
-        let mut disk = Disk::new(root.path());
+        let mut disk = Disk::new(root.path()).unwrap();
         for index in 1..=40 {
             storage.write(log_write(index));
             assert_eq!(settle(&mut storage, &mut disk).await, [StorageEvent::Durable(WriteId(index))]);
@@ -91,7 +91,8 @@ fn a_write_that_fails_names_its_file() {
     let (mut storage, ..) = open(root.path());
     RealFiles::new(root.path()).remove(&shard_directory(SHARD)).unwrap();
     storage.write(LogWrite { entries: Vec::new(), ..log_write(1) });
-    let events = glommio::LocalExecutor::default().run(settle(&mut storage, &mut Disk::new(root.path())));
+    let events = glommio::LocalExecutor::default()
+        .run(async { settle(&mut storage, &mut Disk::new(root.path()).unwrap()).await });
     let [StorageEvent::Failed(error)] = &events[..] else { panic!("{events:?}") };
     assert!(error.path.starts_with("shards/01/0"), "{error}");
 }

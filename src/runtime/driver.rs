@@ -34,8 +34,15 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(service: Rc<Service>, links: Rc<Links>, doorbell: &'a Doorbell, mail: Mail, store: &'a Path) -> Self {
-        let (disk, chores_due) = (Disk::new(store), Instant::now());
+    pub fn new(
+        service: Rc<Service>,
+        links: Rc<Links>,
+        doorbell: &'a Doorbell,
+        mail: Mail,
+        store: &'a Path,
+        disk: Disk,
+    ) -> Self {
+        let chores_due = Instant::now();
         let (finished, outputs) = (Vec::new(), Vec::new());
         Self {
             service,

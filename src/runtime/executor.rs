@@ -18,6 +18,7 @@ use futures_rustls::TlsAcceptor;
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares};
 
 use super::clock::{Doorbells, random_bytes};
+use super::disk::Disk;
 use super::driver::Driver;
 use super::files::RealFiles;
 use super::mail::{ClientConnection, Letter, Mail, Report};
@@ -33,8 +34,7 @@ use crate::{protocol, watch};
 /// The longest that tasks run before the executor submits and collects I/O.
 const TIME_SLICE: Duration = Duration::from_micros(500);
 const RING_DEPTH: usize = 256;
-/// Registered with the kernel if the limit on locked memory allows. Larger writes use the heap.
-const IO_MEMORY_BYTES: usize = 2 << 20;
+
 /// The deepest transaction is walked by recursion, with large frames in a debug build.
 const STACK_BYTES: usize = 16 << 20;
 const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ pub fn spawn(
 ) -> std::io::Result<()> {
     let run = move || {
         let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
-        let made = builder.preempt_timer(TIME_SLICE).ring_depth(RING_DEPTH).io_memory(IO_MEMORY_BYTES).make();
+        let made = builder.preempt_timer(TIME_SLICE).ring_depth(RING_DEPTH).io_memory(0).make();
         let made = made.map_err(|error| anyhow!("can't start executor {index}: {error}; see `flotilla doctor`"));
         match made.and_then(|executor| Ok((executor, open_shards(&fleet, index)?))) {
             Ok((executor, shards)) => {
@@ -85,6 +85,12 @@ fn open_shards(fleet: &Fleet, index: usize) -> anyhow::Result<Vec<Shard>> {
 }
 
 async fn serve(fleet: &Fleet, index: usize, shards: Vec<Shard>, letters: UnboundedReceiver<Letter>) {
+    let disk = match Disk::new(&fleet.store) {
+        Ok(disk) => disk,
+        Err(error) => {
+            return fleet.mail.report(Report::Failed(anyhow!("can't set up io_uring: {error}; see `flotilla doctor`")));
+        }
+    };
     let clients = glommio::executor().create_task_queue(Shares::default(), Latency::NotImportant, "clients");
     let seed = || u64::from_le_bytes(random_bytes());
     let service = Service::new(
@@ -99,7 +105,7 @@ async fn serve(fleet: &Fleet, index: usize, shards: Vec<Shard>, letters: Unbound
     let links = Links::new(index, service.clone(), fleet.gate.clone());
     glommio::spawn_local(read_letters(letters, service.clone(), links.clone(), fleet.client_cert_auth)).detach();
     fleet.mail.report(Report::Opened);
-    Driver::new(service, links, fleet.doorbells.of(index), fleet.mail.clone(), &fleet.store).run().await
+    Driver::new(service, links, fleet.doorbells.of(index), fleet.mail.clone(), &fleet.store, disk).run().await
 }
 
 async fn read_letters(

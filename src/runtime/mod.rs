@@ -15,6 +15,7 @@ mod logging;
 mod mail;
 mod peer;
 pub mod preflight;
+mod ring;
 mod sealed;
 mod socket;
 mod start;

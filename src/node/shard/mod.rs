@@ -44,6 +44,9 @@ pub struct Shard {
     incoming: Option<Incoming>,
     /// The latest round that found this node leading, with its term.
     confirmed: (Term, RoundId),
+    /// Entries have come since the last poll, and whether that poll put applying off.
+    has_unwritten_input: bool,
+    has_put_off_applying: bool,
     failure: Option<StorageError>,
     actions: Vec<Action>,
     disk_requests: Vec<DiskRequest>,
@@ -79,6 +82,8 @@ impl Shard {
             outgoing: Vec::new(),
             incoming: None,
             confirmed: Default::default(),
+            has_unwritten_input: false,
+            has_put_off_applying: false,
             failure: None,
             actions: Vec::new(),
             disk_requests: Vec::new(),
@@ -101,7 +106,9 @@ impl Shard {
 
     pub(super) fn handle_raft(&mut self, now: Moment, from: MemberId, message: raft::Message) {
         self.raft.refuse_pre_votes(self.node.refuses_pre_votes.load(Acquire));
+        let last = self.raft.last();
         self.raft.handle_message(now, from, message);
+        self.has_unwritten_input |= self.raft.last() != last;
     }
 
     pub(super) fn handle_snapshot(&mut self, now: Moment, from: MemberId, part: SnapshotPart, out: &mut Outbox) {
@@ -177,7 +184,12 @@ impl Shard {
             self.settle_commits(now, out);
             return false;
         }
+        // The primary is waiting for new entries to be written. Older ones can be applied while the disk works.
+        self.has_put_off_applying = std::mem::take(&mut self.has_unwritten_input) && !self.has_put_off_applying;
         let applied = self.applier.applied();
+        if self.has_put_off_applying {
+            return applied < self.raft.commit();
+        }
         let has_more = self.apply_committed();
         if self.applier.applied() != applied {
             self.node.expose_reached(out);
