@@ -84,6 +84,11 @@ impl History {
         self.locate(place).map(|(page, at)| &mut self.pages[page][at])
     }
 
+    /// Starts loading what [`History::push`] will read of the changes at these places.
+    pub fn warm(&self, places: impl Iterator<Item = Place>) {
+        std::hint::black_box(places.filter_map(|place| self.get(place)).fold(0, |sum, change| sum ^ change.leap));
+    }
+
     pub fn last(&self) -> Option<&Change> {
         self.pages.back()?.back()
     }

@@ -53,6 +53,7 @@ pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
 pub use range::Scan;
 pub use rehearse::read;
+pub use sorted::WARMED_KEYS;
 pub use validate::validate;
 pub use versions::Versions;
 

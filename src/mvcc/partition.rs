@@ -93,6 +93,16 @@ impl Partition {
         }
     }
 
+    /// Starts loading what a few effects will change. Applied one by one, each would wait for its own cache misses.
+    pub fn warm<'e>(&self, effects: impl Iterator<Item = &'e ArchivedEffect>) {
+        let slots = self.keys.guess(effects.filter_map(|effect| match effect {
+            ArchivedEffect::Put { key, .. } => Some(key.as_slice()),
+            ArchivedEffect::Delete { .. } | ArchivedEffect::DeleteLeased { .. } => None,
+        }));
+        super::sorted::warm(slots.iter().copied());
+        self.ledger.history.warm(slots.iter().map(|slot| slot.place()));
+    }
+
     fn assert_in_order(&self, revision: Revision) {
         assert!(self.last_revision() <= revision, "a partition's revisions never fall");
     }

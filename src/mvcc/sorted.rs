@@ -94,15 +94,24 @@ impl<T: Keyed> Sorted<T> {
         std::mem::take(self).items
     }
 
+    fn count_heads_below(&self, sought: u64) -> usize {
+        // Two rounds of independent loads, where a binary search would wait for one cache miss after another.
+        let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
+        group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count()
+    }
+
+    /// The item that a search for `key` is likely to end at, found without reading any item.
+    pub fn guess(&self, key: &[u8]) -> Option<&T> {
+        self.items.get(self.count_heads_below(head(key.get(self.prefix.len()..)?)))
+    }
+
     /// As [`slice::binary_search`].
     pub fn search(&self, key: &[u8]) -> Result<usize, usize> {
         let Some(suffix) = key.strip_prefix(self.prefix.as_slice()) else {
             return Err(if key < self.prefix.as_slice() { 0 } else { self.items.len() });
         };
         let sought = head(suffix);
-        // Two rounds of independent loads, where a binary search would wait for one cache miss after another.
-        let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
-        let low = group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count();
+        let low = self.count_heads_below(sought);
         let ties = self.heads[low..].iter().take_while(|&&head| head == sought).count();
         let tied = &self.items[low..low + ties];
         if ties > 1 && tied[0].fingerprint().is_some() {

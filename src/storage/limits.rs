@@ -19,7 +19,7 @@ pub struct Limits {
     pub segment_bytes_max: u64,
     /// How much of the next segment one background write fills. A log write may queue behind one in the device.
     pub prepare_step_bytes: u64,
-    /// Released segments kept for reuse.
+    /// Released segments kept for reuse: the log between two checkpoints. Zeroing new ones doubles what is written.
     pub spare_segments_max: usize,
     /// How long the log is idle before it writes a mark that vouches for its last frame.
     pub mark_delay: Duration,
@@ -31,7 +31,7 @@ impl Default for Limits {
             frame_bytes_max: 1 << 20,
             segment_bytes_max: 16 << 20,
             prepare_step_bytes: 512 << 10,
-            spare_segments_max: 8,
+            spare_segments_max: 32,
             mark_delay: Duration::from_millis(100),
         }
     }

@@ -6,10 +6,11 @@ mod walk;
 use std::ops::{ControlFlow, Range};
 
 pub use builder::Builder;
+use smallvec::SmallVec;
 pub use walk::Direction;
 
 use super::history::{FORGOTTEN, Place};
-use super::sorted::{Keyed, Sorted, fingerprint, shared_length, warm};
+use super::sorted::{Keyed, Sorted, WARMED_KEYS, fingerprint, shared_length, warm};
 use crate::api::KeyValue;
 
 /// The most slots in a leaf, and children of a branch. Tests use small nodes to get deep trees from few keys.
@@ -325,10 +326,22 @@ impl KeyIndex {
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Slot> {
+        let leaf = self.leaf_of(key);
+        leaf.search(key).ok().map(|at| &leaf.items()[at])
+    }
+
+    /// The slots that the keys are likely to have. Each level is read for all keys before the next, so that their cache
+    /// misses overlap.
+    pub fn guess<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> SmallVec<[&Slot; WARMED_KEYS]> {
+        let leaves: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| (key, self.leaf_of(key))).collect();
+        leaves.iter().filter_map(|(key, leaf)| leaf.guess(key)).collect()
+    }
+
+    fn leaf_of(&self, key: &[u8]) -> &Sorted<Slot> {
         let mut node = &self.root;
         loop {
             match &node.body {
-                Body::Leaf(slots) => return slots.search(key).ok().map(|at| &slots.items()[at]),
+                Body::Leaf(slots) => return slots,
                 Body::Branch(separators, children) => node = &children[separators.count_through(key)],
             }
         }

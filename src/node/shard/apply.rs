@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Shard;
+use crate::mvcc::WARMED_KEYS;
 use crate::node::Node;
 use crate::node::image::{Head, ImageWriter, ShardImage};
 use crate::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, PositionCell};
@@ -55,7 +56,10 @@ impl Applier {
     fn apply_records(&mut self, node: &Node, shard: ShardId, index: LogIndex, records: &[ArchivedRecord]) {
         let mut slot = node.slot(shard);
         let mut last = Seq(0);
-        for record in records {
+        for (at, record) in records.iter().enumerate() {
+            if at % WARMED_KEYS == 0 && at + 1 < records.len() {
+                slot.partition.warm(records[at..].iter().flat_map(|record| record.effects.iter()).take(WARMED_KEYS));
+            }
             let position: Position = owned(&record.position);
             last = position.seq;
             if position.seq <= self.kept.seq {

@@ -4,6 +4,9 @@ example.py live HOST:PORT    takes a tour of a server
 example.py golden FILE       takes the same tour of recorded answers, and checks the frames that it sends
 """
 
+# flatc's generated classes have no types.
+# ruff: noqa: ANN401
+
 # mypy: disable-error-code="import-untyped,import-not-found"
 
 import io
