@@ -88,7 +88,9 @@ async fn serve(fleet: &Fleet, index: usize, shards: Vec<Shard>, letters: Unbound
     let disk = match Disk::new(&fleet.store) {
         Ok(disk) => disk,
         Err(error) => {
-            return fleet.mail.report(Report::Failed(anyhow!("can't set up io_uring: {error}; see `flotilla doctor`")));
+            fleet.mail.report(Report::Failed(anyhow!("can't set up io_uring: {error}; see `flotilla doctor`")));
+            // The clock holds this task's waker, so the task must last until the process exits.
+            return std::future::pending().await;
         }
     };
     let clients = glommio::executor().create_task_queue(Shares::default(), Latency::NotImportant, "clients");

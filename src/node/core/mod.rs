@@ -37,7 +37,8 @@ use crate::types::{Moment, Position, Seq, ShardId};
 /// A little under the driver's 5 ms, so that each of its ticks counts.
 const TICK: Duration = Duration::from_millis(4);
 
-/// A notice wakes every follower. Only their watchers wait for one: a read or a forwarded write brings its own.
+/// A notice wakes every follower, and only their watchers and serializable reads lag for want of one: a linearizable
+/// read or a forwarded write brings its own. The last of a burst leaves by the next tick.
 const NOTICE_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Core {

@@ -46,6 +46,11 @@ def pack(table: Any) -> bytes:
     return bytes(builder.Output())
 
 
+def bytes_of(vector: Any) -> bytes:
+    """An absent vector is None, and a present one is a numpy array if numpy is installed."""
+    return b"" if vector is None else bytes(vector)
+
+
 def put_request(key: bytes, value: bytes) -> Any:
     return schema.RequestT(schema.RequestBody.Put, schema.PutT(key, value))
 
@@ -97,7 +102,7 @@ class Client:
     def get(self, key: bytes) -> bytes | None:
         request = schema.RequestT(schema.RequestBody.RangeRequest, schema.RangeRequestT(key))
         kvs = self._call(request, is_write=False).body.kvs
-        return bytes(kvs[0].value or b"") if kvs else None
+        return bytes_of(kvs[0].value) if kvs else None
 
     def swap(self, key: bytes, expected: bytes, value: bytes) -> bool:
         """A transaction: sets the key to `value` if it holds `expected`."""
