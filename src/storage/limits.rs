@@ -30,7 +30,7 @@ impl Default for Limits {
         Self {
             frame_bytes_max: 1 << 20,
             segment_bytes_max: 16 << 20,
-            prepare_step_bytes: 512 << 10,
+            prepare_step_bytes: 128 << 10,
             spare_segments_max: 32,
             mark_delay: Duration::from_millis(100),
         }

@@ -13,6 +13,13 @@ use super::request::{DiskOperation, Step};
 /// The next segment is begun when this fraction of the present one is used, so that a quiet shard stays small.
 const PREPARE_AFTER_DIVISOR: u64 = 8;
 
+/// Zeroing spares each later write there a change of metadata, which costs about as much as writing this many bytes.
+/// So it pays only ahead of smaller frames; ahead of larger ones it would just double what the disk has to write.
+const SMALL_FRAME_BYTES_MAX: u64 = 24 << 10;
+/// The next segment is zeroed this many times as fast as small frames fill the present one: soon enough, and never
+/// in a burst that the log would have to queue behind.
+const ZEROING_PACE: u64 = 2;
+
 /// Where the next frame may go.
 pub(super) struct Room {
     pub segment: Segment,
@@ -34,6 +41,8 @@ pub(super) struct Segments {
     full: VecDeque<Segment>,
     present: Segment,
     offset: u64,
+    /// How much of the present segment this life of the process has filled with small frames.
+    small_frame_bytes: u64,
     next: Option<Next>,
     /// Released segments, still under their old names.
     spares: Vec<Segment>,
@@ -42,7 +51,7 @@ pub(super) struct Segments {
 impl Segments {
     pub fn new(full: VecDeque<Segment>, present: Segment, offset: u64, next: Option<Segment>) -> Self {
         let next = next.map(|segment| Next { segment, exists: true, prepared_bytes: 0, is_in_flight: false });
-        Self { full, present, offset, next, spares: Vec::new() }
+        Self { full, present, offset, small_frame_bytes: 0, next, spares: Vec::new() }
     }
 
     /// `None` while the log must wait for one request of [`Segments::next_step`].
@@ -51,7 +60,7 @@ impl Segments {
             let next = self.next.take_if(|next| !next.is_in_flight)?;
             assert!(next.exists);
             self.full.push_back(std::mem::replace(&mut self.present, next.segment));
-            self.offset = 0;
+            (self.offset, self.small_frame_bytes) = (0, 0);
         }
         let held_back = if self.next.as_ref().is_some_and(|next| next.exists) { 0 } else { BLOCK_BYTES as u64 };
         let bytes = self.present.bytes - self.offset - held_back;
@@ -60,21 +69,27 @@ impl Segments {
 
     pub fn advance(&mut self, bytes: u64) {
         self.offset += bytes;
+        self.small_frame_bytes += if bytes <= SMALL_FRAME_BYTES_MAX { bytes } else { 0 };
         assert!(self.offset <= self.present.bytes);
     }
 
     /// The next step of preparation, when none is in flight.
     pub fn next_step(&mut self, limits: &Limits) -> Option<Step> {
-        let is_early = self.offset + (BLOCK_BYTES as u64) < self.present.bytes / PREPARE_AFTER_DIVISOR;
-        if is_early || self.offset == self.present.bytes {
+        let early_bytes = self.present.bytes / PREPARE_AFTER_DIVISOR;
+        if self.offset + (BLOCK_BYTES as u64) < early_bytes || self.offset == self.present.bytes {
             return None;
         }
         let Some(next) = &mut self.next else { return Some(self.begin_next(limits)) };
         let offset = next.prepared_bytes;
         let bytes = limits.prepare_step_bytes.min(next.segment.bytes - offset);
+        let paced_bytes = ZEROING_PACE * self.small_frame_bytes.saturating_sub(early_bytes);
+        let due_bytes = paced_bytes * next.segment.bytes / self.present.bytes;
+        if bytes == 0 || offset >= due_bytes {
+            return None;
+        }
         next.prepared_bytes += bytes;
-        next.is_in_flight = bytes > 0;
-        next.is_in_flight.then_some((FileName::Segment(next.segment), DiskOperation::Zero { offset, bytes }))
+        next.is_in_flight = true;
+        Some((FileName::Segment(next.segment), DiskOperation::Zero { offset, bytes }))
     }
 
     fn begin_next(&mut self, limits: &Limits) -> Step {

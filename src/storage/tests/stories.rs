@@ -51,17 +51,34 @@ fn a_checkpoint_larger_than_one_read_survives() {
     assert!(shard.after_power_loss().unwrap().chunks == chunks);
 }
 
-#[test]
-fn the_log_moves_into_a_segment_that_is_not_fully_prepared() {
-    let mut shard = Harness::new(1, Limits { prepare_step_bytes: BLOCK_BYTES as u64, ..Limits::default() });
-    shard.write(1, None, vec![entry(id(1, 1), 4 << 20)], 0);
-    let before = shard.disk.operation_count();
-    shard.poll();
-    while shard.events.is_empty() {
-        shard.complete(0);
+/// How many bytes are zeroed beside each of 80 writes of `bytes`.
+fn zeroed_beside_writes_of(bytes: usize) -> Vec<u64> {
+    let mut shard = Harness::new(1, Limits::default());
+    let write = |index| {
+        shard.write(1, None, vec![entry(id(1, index), bytes)], 0);
+        let mut zeroed = 0;
         shard.poll();
-    }
-    assert!(shard.disk.operation_count() - before < 100, "preparing 4 MiB takes a thousand steps");
+        while let Some(request) = shard.in_flight.first() {
+            zeroed += if let DiskOperation::Zero { bytes, .. } = request.operation { bytes } else { 0 };
+            shard.complete(0);
+            shard.poll();
+        }
+        assert_eq!(shard.events.last(), Some(&StorageEvent::Durable(WriteId(index))));
+        zeroed
+    };
+    (1..=80).map(write).collect()
+}
+
+#[test]
+fn segments_are_zeroed_step_by_step_ahead_of_small_frames() {
+    let zeroed = zeroed_beside_writes_of(100);
+    assert_eq!(zeroed.iter().sum::<u64>(), (256 + 1024) << 10, "the first two segments are full, and have successors");
+    assert!(zeroed.iter().all(|bytes| *bytes <= Limits::default().prepare_step_bytes), "{zeroed:?}");
+}
+
+#[test]
+fn large_frames_go_into_segments_that_are_hardly_zeroed() {
+    assert!(zeroed_beside_writes_of(100 << 10).iter().sum::<u64>() < 80 * (100 << 10) / 10);
 }
 
 #[test]
