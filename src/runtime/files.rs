@@ -1,29 +1,54 @@
 //! [`Files`] on the real file system. What it creates is private to the user.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-use rustix::fs::{CWD, FallocateFlags, OFlags, RenameFlags};
-use rustix::io::Errno;
+use rustix::fs::{CWD, FallocateFlags, RenameFlags};
 
 use super::descriptors::patiently;
-use crate::storage::{BLOCK_BYTES, Files};
+use super::reader::{Extent, Reader};
+use crate::storage::Files;
 
 const FILE_MODE: u32 = 0o600;
 const DIRECTORY_MODE: u32 = 0o700;
+/// A removed file's space is given back in steps of this size, each followed by a pause this many times as long.
+const RELEASE_STEP_BYTES: u64 = 4 << 20;
+const RELEASE_PAUSE_FACTOR: u32 = 3;
 
-/// Keeps a buffer as large as its largest read, so drop it when start-up is over.
+/// Keeps two buffers as large as its largest read, so drop it when start-up is over.
 pub struct RealFiles {
     root: PathBuf,
-    buffer: Vec<u8>,
+    reader: Reader,
 }
 
 impl RealFiles {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned(), buffer: Vec::new() }
+        Self { root: root.to_owned(), reader: Reader::default() }
     }
+}
+
+/// Freeing a large file at once can hold up the log's writes for a good part of a second, above all where the file
+/// system discards what it frees. The name goes first, and durably, so that no crash shows a shortened file.
+fn remove_gently(path: &Path) -> io::Result<()> {
+    if fs::symlink_metadata(path)?.len() <= RELEASE_STEP_BYTES {
+        return fs::remove_file(path);
+    }
+    let file = patiently(|| OpenOptions::new().write(true).open(path))?;
+    fs::remove_file(path)?;
+    patiently(|| File::open(path.parent().expect("a file is in a directory")))?.sync_all()?;
+    let metadata = file.metadata()?;
+    // Another name for the file is someone's copy of it.
+    let steps = if metadata.nlink() == 0 { metadata.len() / RELEASE_STEP_BYTES } else { 0 };
+    for step in (1..=steps).rev() {
+        let started = Instant::now();
+        file.set_len(step * RELEASE_STEP_BYTES)?;
+        file.sync_all()?;
+        std::thread::sleep(started.elapsed() * RELEASE_PAUSE_FACTOR);
+    }
+    Ok(())
 }
 
 impl Files for RealFiles {
@@ -35,30 +60,12 @@ impl Files for RealFiles {
         fs::read_dir(self.root.join(directory))?.map(describe).collect()
     }
 
-    /// Reads past the page cache: that shows what the disk really holds, saves a copy, and leaves no pages for the
-    /// log's direct writes to evict.
     fn read(&mut self, path: &str, offset: u64, bytes_max: usize) -> io::Result<&[u8]> {
-        let file = File::open(self.root.join(path))?;
-        match rustix::fs::fcntl_setfl(&file, OFlags::DIRECT) {
-            // tmpfs has no direct I/O before Linux 6.6, and nothing behind its cache.
-            Ok(()) | Err(Errno::INVAL) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let wanted = file.metadata()?.len().saturating_sub(offset).min(bytes_max as u64) as usize;
-        let padded = wanted.next_multiple_of(BLOCK_BYTES);
-        if self.buffer.len() < padded + BLOCK_BYTES {
-            self.buffer = vec![0; padded + BLOCK_BYTES];
-        }
-        let aligned = self.buffer.as_ptr().align_offset(BLOCK_BYTES);
-        let buffer = &mut self.buffer[aligned..aligned + padded];
-        let mut filled = 0;
-        while filled < wanted {
-            match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
-                0 => return Err(ErrorKind::UnexpectedEof.into()),
-                count => filled += count,
-            }
-        }
-        Ok(&buffer[..wanted])
+        self.reader.read(Extent { path: self.root.join(path), offset, bytes_max })
+    }
+
+    fn expect_read(&mut self, path: &str, offset: u64, bytes_max: usize) {
+        self.reader.expect(Extent { path: self.root.join(path), offset, bytes_max });
     }
 
     fn create_directory(&mut self, path: &str) -> io::Result<()> {
@@ -93,10 +100,27 @@ impl Files for RealFiles {
 
     fn remove(&mut self, path: &str) -> io::Result<()> {
         let path = self.root.join(path);
-        if fs::symlink_metadata(&path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+        if fs::symlink_metadata(&path)?.is_dir() { fs::remove_dir_all(path) } else { remove_gently(&path) }
     }
 
     fn entropy(&mut self) -> io::Result<u64> {
         Ok(getrandom::u64()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removing_a_large_file_leaves_a_hard_link_to_it_whole() {
+        let directory = tempfile::tempdir().unwrap();
+        let (mut files, bytes) = (RealFiles::new(directory.path()), 3 * RELEASE_STEP_BYTES);
+        files.create("large", bytes).unwrap();
+        fs::hard_link(directory.path().join("large"), directory.path().join("copy")).unwrap();
+        files.remove("large").unwrap();
+        assert_eq!(files.list("").unwrap(), [("copy".to_owned(), bytes)]);
+        files.remove("copy").unwrap();
+        assert_eq!(files.list("").unwrap(), []);
     }
 }

@@ -15,6 +15,7 @@ mod logging;
 mod mail;
 mod peer;
 pub mod preflight;
+mod reader;
 mod ring;
 mod sealed;
 mod socket;

@@ -124,6 +124,10 @@ pub(super) fn read(
     let read_bytes = if load.is_some() { READ_BYTES } else { FRAME_BYTES_MAX };
     let (mut assembler, mut head, mut offset) = (Assembler::default(), None::<Head>, 0);
     loop {
+        if load.is_some() {
+            // The next window starts at a frame, somewhere in the last part of this one.
+            files.expect_read(&path, offset + (READ_BYTES - FRAME_BYTES_MAX) as u64, READ_BYTES + FRAME_BYTES_MAX);
+        }
         let mut window = files.read(&path, offset, read_bytes).map_err(|error| Fault::from(error).at(&path, offset))?;
         let reaches_end = window.len() < read_bytes;
         while reaches_end || window.len() >= FRAME_BYTES_MAX {

@@ -12,6 +12,10 @@ pub trait Files {
     /// Reads from a block-aligned offset. Fewer than `bytes_max` come back only at the end of the file.
     fn read(&mut self, path: &str, offset: u64, bytes_max: usize) -> io::Result<&[u8]>;
 
+    /// Says what is likely to be read after the next read, with nothing written in between. That may then be fetched
+    /// while the caller works.
+    fn expect_read(&mut self, _path: &str, _offset: u64, _bytes_max: usize) {}
+
     /// Succeeds if it exists already. Its parent must exist.
     fn create_directory(&mut self, path: &str) -> io::Result<()>;
 

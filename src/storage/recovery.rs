@@ -147,8 +147,14 @@ impl Retained {
     }
 
     fn read_segment<'a>(&self, files: &'a mut dyn Files, segment: Segment) -> Result<&'a [u8], StorageError> {
-        let path = FileName::Segment(segment).path(self.shard);
-        files.read(&path, 0, segment.bytes.min(SEGMENT_BYTES_MAX) as usize).map_err(StorageError::io(&path))
+        let whole = |segment: Segment| {
+            (FileName::Segment(segment).path(self.shard), segment.bytes.min(SEGMENT_BYTES_MAX) as usize)
+        };
+        if let Some((path, bytes)) = self.segments.get(&(segment.number + 1)).map(|(next, _)| whole(*next)) {
+            files.expect_read(&path, 0, bytes);
+        }
+        let (path, bytes) = whole(segment);
+        files.read(&path, 0, bytes).map_err(StorageError::io(&path))
     }
 
     fn frame_at<'a>(&self, bytes: &'a [u8], segment: Segment, offset: u64, generation_min: u64) -> Option<Found<'a>> {
