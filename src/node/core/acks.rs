@@ -1,10 +1,13 @@
 //! Holds the primary's results until the frontier passes them, and replies that wait for more than that.
 
+use std::sync::Arc;
+
 use super::Core;
 use super::barrier::Reader;
 use super::calls::{Origin, Pending};
 use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
 use crate::node::Call;
+use crate::node::epoch::Epoch;
 use crate::node::mail::StewardEvent;
 use crate::node::report::Report;
 use crate::node::turn::Evaluated;
@@ -53,6 +56,11 @@ fn until_of(request: &Request) -> Option<Until> {
 impl Core {
     pub(super) fn await_frontier(&mut self, pending: Pending, evaluated: Evaluated) {
         let Pending { origin, call, deadline } = pending;
+        let is_visible = |epoch: &Arc<Epoch>| evaluated.visible_at <= epoch.frontier().seq;
+        if !evaluated.has_written && self.leads_alone() && self.seen.standing.epoch.as_ref().is_some_and(is_visible) {
+            let outcome = self.reply(evaluated.revision, evaluated.result);
+            return self.conclude_observation(Pending { origin, call, deadline }, outcome);
+        }
         let then = match evaluated.has_written {
             true => until_of(&call.request).map_or(Then::Reply, Then::Linger),
             false => Then::Confirm(Box::new(call)),
