@@ -4,6 +4,9 @@ use std::process::ExitCode;
 
 use flotilla::sim;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const USAGE: &str = "usage: simulate FIRST..END   run the seeds on all cores
        simulate SEED         replay one seed, with a line for each request, answer and fault
        simulate SEED --all   the same, with every peer message too";
