@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Term, Txn};
-use flotilla::node::{self, Core, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
+use flotilla::node::{self, Core, GROUP_CALLS_MAX, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
 use flotilla::order::Sequencer;
 use flotilla::sim::disk::FakeDisk;
 use flotilla::types::{Moment, Position, ShardId};
@@ -71,16 +71,19 @@ fn drive(node: &Arc<Node>, index: usize, shards: Vec<Shard>, load: Load, start: 
     let keys = keys_for(node, index, load);
     let mut core = Core::new(node.clone(), index, shards, Moment(0), index as u64);
     let (mut rng, mut outputs) = (fastrand::Rng::with_seed(index as u64), Vec::new());
-    let (mut in_flight, mut answered) = (0, 0);
+    let (mut in_flight, mut answered, mut group) = (0, 0, Vec::new());
     start.wait();
     let began = Instant::now();
     while !stop.load(Ordering::Relaxed) {
         let elapsed = began.elapsed();
         let now = Moment(0) + elapsed;
-        for _ in in_flight..IN_FLIGHT_PER_CORE {
-            assert_eq!(core.submit(now, Ticket(0), request(&keys, load, &mut rng).into()), None);
+        while in_flight < IN_FLIGHT_PER_CORE {
+            let count = GROUP_CALLS_MAX.min(IN_FLIGHT_PER_CORE - in_flight);
+            group.extend((0..count).map(|_| request(&keys, load, &mut rng)));
+            core.prepare(&mut group, |request| request);
+            group.drain(..).for_each(|request| assert_eq!(core.submit(now, Ticket(0), request.into()), None));
+            in_flight += count;
         }
-        in_flight = IN_FLIGHT_PER_CORE;
         core.poll(now, &mut outputs);
         for output in outputs.drain(..) {
             match output {

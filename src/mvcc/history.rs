@@ -4,6 +4,8 @@
 //! after that revision, an event has its previous value at hand, and discarding history is dropping the oldest changes.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
+use std::ops::BitXor;
 
 use crate::api::{KeyValue, Revision};
 
@@ -85,8 +87,10 @@ impl History {
     }
 
     /// Starts loading what [`History::push`] will read of the changes at these places.
-    pub fn warm(&self, places: impl Iterator<Item = Place>) {
-        std::hint::black_box(places.filter_map(|place| self.get(place)).fold(0, |sum, change| sum ^ change.leap));
+    pub fn warm(&self, places: impl Iterator<Item = Place> + Clone) {
+        let leap = |place| self.get(place).map_or(FORGOTTEN, |change| follow(place, change.leap));
+        black_box(places.clone().map(leap).fold(0, BitXor::bitxor));
+        black_box(places.map(leap).map(leap).fold(0, BitXor::bitxor));
     }
 
     pub fn last(&self) -> Option<&Change> {

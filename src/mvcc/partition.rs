@@ -8,7 +8,7 @@ use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
 use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
 use super::lease_index::LeaseIndex;
-use super::sorted::{WARMED_KEYS, warm};
+use super::sorted::{WARMED_KEYS, warm, warm_values};
 use crate::api::{KeyValue, LeaseId, Revision, Span, Stamp};
 use crate::types::owned;
 
@@ -18,6 +18,12 @@ pub enum Effect {
     Put { sub_revision: u32, key: Bytes, value: Bytes, lease: LeaseId },
     Delete { sub_revision: u32, span: Span },
     DeleteLeased { lease: LeaseId },
+}
+
+impl ArchivedEffect {
+    pub fn put_key(&self) -> Option<&[u8]> {
+        if let Self::Put { key, .. } = self { Some(key) } else { None }
+    }
 }
 
 /// Which operation of which revision is writing.
@@ -93,14 +99,15 @@ impl Partition {
         }
     }
 
-    /// Starts loading what a few effects will change. Applied one by one, each would wait for its own cache misses.
-    pub fn warm<'e>(&self, effects: impl Iterator<Item = &'e ArchivedEffect>) {
-        let slots = self.keys.guess(effects.filter_map(|effect| match effect {
-            ArchivedEffect::Put { key, .. } => Some(key.as_slice()),
-            ArchivedEffect::Delete { .. } | ArchivedEffect::DeleteLeased { .. } => None,
-        }));
-        super::sorted::warm(slots.iter().copied());
-        self.ledger.history.warm(slots.iter().map(|slot| slot.place()));
+    /// Starts loading what reading a few keys will touch, or what writing them will.
+    pub fn warm<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, for_writing: bool) {
+        let slots = self.keys.guess(keys);
+        if for_writing {
+            warm(slots.iter().copied());
+            self.ledger.history.warm(slots.iter().map(|slot| slot.place()));
+        } else {
+            warm_values(slots.iter().map(|slot| &slot.kv));
+        }
     }
 
     fn assert_in_order(&self, revision: Revision) {

@@ -11,6 +11,9 @@ const CAPACITY_STEP: usize = 8;
 /// About as many keys as are worth passing to [`warm`] at once.
 pub const WARMED_KEYS: usize = 32;
 
+const CACHE_LINE_BYTES: usize = 64;
+const WARMED_VALUE_LINES: usize = 4;
+
 pub trait Keyed {
     fn key(&self) -> &[u8];
 
@@ -58,6 +61,13 @@ pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
     black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
 }
 
+/// As [`warm`], and the start of each value too. The processor fetches the rest of a long one as it is copied.
+pub fn warm_values<'a>(kvs: impl Iterator<Item = &'a KeyValue> + Clone) {
+    warm(kvs.clone());
+    let lines = kvs.flat_map(|kv| kv.value().iter().step_by(CACHE_LINE_BYTES).take(WARMED_VALUE_LINES));
+    black_box(lines.fold(0, |sum, byte| sum ^ byte));
+}
+
 /// Tells most keys with equal heads apart. Its bits are not those that choose a key's shard.
 pub fn fingerprint(key: &[u8]) -> u8 {
     (xxhash_rust::xxh3::xxh3_64(key) >> 56) as u8
@@ -98,6 +108,11 @@ impl<T: Keyed> Sorted<T> {
         // Two rounds of independent loads, where a binary search would wait for one cache miss after another.
         let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
         group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count()
+    }
+
+    /// Starts loading what a search reads first.
+    pub fn warm_heads(&self) -> u64 {
+        self.heads.chunks_exact(8).fold(0, |sum, group| sum ^ group[7])
     }
 
     /// The item that a search for `key` is likely to end at, found without reading any item.

@@ -31,4 +31,4 @@ pub use shard::Shard;
 pub use shared::Node;
 pub use status::{Counter, Counters, ShardCounters};
 
-pub use self::core::Core;
+pub use self::core::{Core, GROUP_CALLS_MAX};

@@ -1,6 +1,6 @@
 //! What the protocols see of a node: one [`Service`] for each core, over that core's share of the engine.
 //!
-//! Requests go straight into the engine from the task that read them. The runtime's driver then takes one
+//! Requests go into the engine in small groups, from the task that read them. The runtime's driver then takes one
 //! [`Service::turn`] for all that arrived together, so that they share a log write and their replies leave together.
 
 mod backup;
@@ -29,13 +29,13 @@ pub use watch::WatchStream;
 
 use self::limits::Budget;
 use self::passwords::{Hasher, has_password_work};
-use self::pending::{Label, Pending, Slot};
+use self::pending::{Arrived, Label, Pending, Slot};
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome};
 use crate::metrics::{Load, Metrics};
 use crate::mvcc::Replica;
-use crate::node::{Call, Core, Node, Output, Ticket};
+use crate::node::{Call, Core, GROUP_CALLS_MAX, Node, Output, Ticket};
 use crate::types::Moment;
 use crate::watch::Hub;
 
@@ -86,6 +86,8 @@ pub struct Service {
     shared: Arc<Shared>,
     core: RefCell<Core>,
     watches: RefCell<Watches>,
+    /// Submitted, and waiting for a few more to be prepared with.
+    arrived: RefCell<Vec<Arrived>>,
     /// By ticket.
     pending: RefCell<Slab<Pending>>,
     /// Advanced at every turn.
@@ -114,7 +116,7 @@ impl Service {
         }
     }
 
-    /// Submits at once. Dropping the future only discards the answer.
+    /// Submits before it is polled. Dropping the future only discards the answer.
     pub fn call(self: &Rc<Self>, call: Call) -> impl Future<Output = Outcome> + use<> {
         let slot = Rc::<Slot>::default();
         self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
@@ -173,17 +175,36 @@ impl Service {
     }
 
     fn submit_to_engine(&self, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
-        let mut pending = self.pending.borrow_mut();
-        let (place, label, now) = (pending.vacant_entry(), Label::of(&call.request), self.now());
-        let outcome = self.core.borrow_mut().submit(now, Ticket(place.key() as u64), call);
-        self.was_called.set(true);
+        let mut arrived = self.arrived.borrow_mut();
+        arrived.push(Arrived { call, sink: sink.clone(), tag });
+        let is_full = arrived.len() >= GROUP_CALLS_MAX;
+        drop(arrived);
         self.wake_driver();
-        let Some(outcome) = outcome else {
-            place.insert(Pending { sink: sink.clone(), tag, since: now, label });
+        if is_full {
+            self.run_arrived();
+        }
+    }
+
+    /// Gives the engine the calls submitted so far, and delivers the answers that it has at once. The next turn does
+    /// this too, so a protocol calls it only to have those answers before it writes.
+    pub fn run_arrived(&self) {
+        let arrived = &mut *self.arrived.borrow_mut();
+        if arrived.is_empty() {
             return;
-        };
-        self.metrics.count_answer(&outcome);
-        sink.deliver(tag, outcome);
+        }
+        self.was_called.set(true);
+        let (mut core, mut pending, now) = (self.core.borrow_mut(), self.pending.borrow_mut(), self.now());
+        core.prepare(arrived, |arrived| &arrived.call.request);
+        for Arrived { call, sink, tag } in arrived.drain(..) {
+            let (place, label) = (pending.vacant_entry(), Label::of(&call.request));
+            match core.submit(now, Ticket(place.key() as u64), call) {
+                None => _ = place.insert(Pending { sink, tag, since: now, label }),
+                Some(outcome) => {
+                    self.metrics.count_answer(&outcome);
+                    sink.deliver(tag, outcome);
+                }
+            }
+        }
     }
 
     fn wake_driver(&self) {
@@ -199,6 +220,7 @@ impl Service {
         Rc::new(Self {
             core: RefCell::new(core),
             watches: RefCell::new(Watches::new(hub)),
+            arrived: RefCell::default(),
             pending: RefCell::default(),
             sleepers: Rc::default(),
             serving: Rc::default(),
@@ -227,6 +249,7 @@ impl Service {
     /// Gives the engine the driver's own `input`, polls it, and answers clients. What the runtime must carry out
     /// goes to `act`. `outputs` is only room to work in. True if there is more to do.
     pub fn turn(&self, input: impl FnOnce(&mut Core), outputs: &mut Vec<Output>, mut act: impl FnMut(Output)) -> bool {
+        self.run_arrived();
         self.is_turn_due.set(false);
         let now = self.now();
         let core_has_more = {

@@ -6,14 +6,21 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 use crate::api::{LeaseRequest, Op, Outcome, Request};
+use crate::node::Call;
 use crate::types::Moment;
 
 const KEY_PREFIX_BYTES: usize = 46;
 
 /// Where a protocol takes its answers.
 pub trait ReplySink {
-    /// May be called inside `submit`, and must not call back into the service.
+    /// May be called inside any `submit`, and must not call back into the service.
     fn deliver(&self, tag: u64, outcome: Outcome);
+}
+
+pub(super) struct Arrived {
+    pub call: Call,
+    pub sink: Rc<dyn ReplySink>,
+    pub tag: u64,
 }
 
 pub(super) struct Pending {

@@ -14,7 +14,7 @@ impl ShardId {
 
     /// The shard of `key`: XXH3-64 with seed 0, modulo the shard count. Stored data depends on it.
     pub fn of_key(key: &[u8], shard_count: usize) -> Self {
-        Self((xxhash_rust::xxh3::xxh3_64(key) % shard_count as u64) as u8)
+        Self(if shard_count == 1 { 0 } else { (xxhash_rust::xxh3::xxh3_64(key) % shard_count as u64) as u8 })
     }
 
     pub const fn index(self) -> usize {

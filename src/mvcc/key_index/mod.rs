@@ -3,6 +3,7 @@
 mod builder;
 mod walk;
 
+use std::hint::black_box;
 use std::ops::{ControlFlow, Range};
 
 pub use builder::Builder;
@@ -158,6 +159,13 @@ impl Node {
         match &self.body {
             Body::Leaf(slots) => slots.items().len(),
             Body::Branch(_, children) => children.len(),
+        }
+    }
+
+    fn warm_heads(&self) -> u64 {
+        match &self.body {
+            Body::Leaf(slots) => slots.warm_heads(),
+            Body::Branch(separators, _) => separators.warm_heads(),
         }
     }
 
@@ -332,9 +340,21 @@ impl KeyIndex {
 
     /// The slots that the keys are likely to have. Each level is read for all keys before the next, so that their cache
     /// misses overlap.
-    pub fn guess<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> SmallVec<[&Slot; WARMED_KEYS]> {
-        let leaves: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| (key, self.leaf_of(key))).collect();
-        leaves.iter().filter_map(|(key, leaf)| leaf.guess(key)).collect()
+    pub fn guess<'a, 'k>(&'a self, keys: impl Iterator<Item = &'k [u8]>) -> SmallVec<[&'a Slot; WARMED_KEYS]> {
+        let mut reached: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| (key, &self.root)).collect();
+        while reached.first().is_some_and(|(_, node)| matches!(node.body, Body::Branch(..))) {
+            for (key, node) in &mut reached {
+                let Body::Branch(separators, children) = &node.body else {
+                    unreachable!("all leaves are at one depth")
+                };
+                *node = &children[separators.count_through(key)];
+            }
+            black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.width() as u64 ^ node.live));
+            black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.warm_heads()));
+        }
+        let guess =
+            |&(key, node): &(_, &'a Node)| if let Body::Leaf(slots) = &node.body { slots.guess(key) } else { None };
+        reached.iter().filter_map(guess).collect()
     }
 
     fn leaf_of(&self, key: &[u8]) -> &Sorted<Slot> {

@@ -3,9 +3,9 @@
 
 use std::collections::VecDeque;
 
-use super::Core;
 use super::calls::Pending;
-use crate::api::{Error, MemberId, Outcome};
+use super::{Core, GROUP_CALLS_MAX};
+use crate::api::{Error, MemberId, Outcome, Request};
 use crate::node::message::{Note, Sender};
 use crate::order::Notice;
 use crate::types::{Moment, Position, Seq};
@@ -25,6 +25,12 @@ pub(super) enum Reader {
     },
     /// The node serves nothing until it has a confirmed frontier.
     StartUp,
+}
+
+impl Reader {
+    fn request(&self) -> Option<&Request> {
+        if let Self::Call(pending) = self { Some(&pending.call.request) } else { None }
+    }
 }
 
 #[derive(Default)]
@@ -121,7 +127,12 @@ impl Core {
 
     fn serve_readers(&mut self, readers: Vec<Reader>) {
         self.node.mark_confirmed(&mut self.out);
-        for reader in readers {
+        let mut readers = readers.into_iter();
+        for at in 0.. {
+            if at % GROUP_CALLS_MAX == 0 {
+                self.warm(readers.as_slice().iter().take(GROUP_CALLS_MAX).filter_map(Reader::request));
+            }
+            let Some(reader) = readers.next() else { break };
             match reader {
                 Reader::Call(pending) => self.read_confirmed(pending),
                 Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),

@@ -8,6 +8,7 @@ mod forward;
 mod jobs;
 mod local;
 mod peers;
+mod prepare;
 mod waiting_reads;
 
 use std::collections::VecDeque;
@@ -21,6 +22,7 @@ use self::calls::{Origin, Pending};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Job;
+pub use self::prepare::GROUP_CALLS_MAX;
 use self::waiting_reads::WaitingReads;
 use super::mail::{Mail, Outbox, STEWARD_CORE, StewardEvent};
 use super::message::{Note, Sender};

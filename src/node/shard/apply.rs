@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Shard;
-use crate::mvcc::WARMED_KEYS;
+use crate::mvcc::{ArchivedEffect, WARMED_KEYS};
 use crate::node::Node;
 use crate::node::image::{Head, ImageWriter, ShardImage};
 use crate::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, PositionCell};
@@ -56,17 +56,23 @@ impl Applier {
     fn apply_records(&mut self, node: &Node, shard: ShardId, index: LogIndex, records: &[ArchivedRecord]) {
         let mut slot = node.slot(shard);
         let mut last = Seq(0);
-        for (at, record) in records.iter().enumerate() {
-            if at % WARMED_KEYS == 0 && at + 1 < records.len() {
-                slot.partition.warm(records[at..].iter().flat_map(|record| record.effects.iter()).take(WARMED_KEYS));
-            }
+        let mut cold_keys = records.iter().flat_map(|record| record.effects.iter()).filter_map(ArchivedEffect::put_key);
+        let mut warm_effects = usize::from(records.len() == 1);
+        for record in records {
             let position: Position = owned(&record.position);
             last = position.seq;
             if position.seq <= self.kept.seq {
                 continue;
             }
             self.ledger.record(position, owned(&record.shards));
-            record.effects.iter().for_each(|effect| slot.partition.apply(position.revision, effect));
+            for effect in record.effects.iter() {
+                if warm_effects == 0 {
+                    slot.partition.warm(cold_keys.by_ref().take(WARMED_KEYS), true);
+                    warm_effects = WARMED_KEYS;
+                }
+                warm_effects -= usize::from(effect.put_key().is_some());
+                slot.partition.apply(position.revision, effect);
+            }
             if let Some(receipt) = record.receipt.as_ref() {
                 slot.receipts.keep(position, owned(receipt), node.settings.limits.receipt_bytes_per_shard_max);
             }

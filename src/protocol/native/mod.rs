@@ -157,6 +157,7 @@ impl Connection {
         context: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
         let polled = self.poll_batches(socket, context);
+        self.session.service.run_arrived();
         self.session.batch = None;
         polled
     }

@@ -123,6 +123,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                     Poll::Pending => break,
                 }
             }
+            self.service.run_arrived();
+            self.send_replies();
             let was_full = !self.has_room();
             while let Poll::Ready(Some(_)) = self.exchanges.poll_next_unpin(context) {}
             if self.poll_sweep(context, now).is_ready() || self.client_lost.poll_unpin(context).is_ready() {
