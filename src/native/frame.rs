@@ -1,5 +1,7 @@
 //! The preface, and the framing of all that follows it.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::api::Error;
@@ -60,6 +62,13 @@ pub fn put_frame(out: &mut Vec<u8>, kind: Kind, id: u64, body: &[u8]) {
     out.reserve(HEADER_BYTES + body.len());
     out.extend_from_slice(&(u128::from(length) | u128::from(kind.0) << 32 | u128::from(id) << 64).to_le_bytes());
     out.extend_from_slice(body);
+}
+
+/// Appends the frame at `earlier` in `out` again, under another id.
+pub fn repeat_frame(out: &mut Vec<u8>, earlier: Range<usize>, id: u64) {
+    let header_end = out.len() + HEADER_BYTES;
+    out.extend_from_within(earlier);
+    out[header_end - size_of_val(&id)..header_end].copy_from_slice(&id.to_le_bytes());
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -27,6 +27,13 @@ impl From<Event> for SharedEvent {
     }
 }
 
+/// Two are equal only if they are one, which takes no look at their bytes.
+impl PartialEq for SharedEvent {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl SharedEvent {
     pub fn encoded(&self, encoding: Encoding, encode: impl FnOnce(&Event) -> Bytes) -> &Bytes {
         self.encodings[encoding as usize].get_or_init(|| encode(&self.event))

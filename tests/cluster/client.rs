@@ -255,6 +255,26 @@ fn a_streamed_range_resumes_at_its_revision_after_a_failover() {
 }
 
 #[test]
+fn watches_on_one_connection_each_get_their_own_events_whether_or_not_those_are_the_same() {
+    let node = Node::alone(&[]);
+    let client = node.client();
+    let kinds = [("a", false), ("a", false), ("a", true), ("b", false), ("a", false), ("b", false)];
+    let create = |(key, prev_kv)| WatchCreate { span: Span::key(key), prev_kv, ..Default::default() };
+    let watches = kinds.map(|kind| client.watch_with(create(kind)).wait().unwrap());
+    for value in 0..20 {
+        let success = ["a", "b"].map(|key| Put::new(key, vec![value]).into()).into();
+        client.execute(Txn { success, ..Txn::default() }).wait().unwrap();
+    }
+    for ((key, prev_kv), mut watch) in kinds.into_iter().zip(watches) {
+        let events = std::iter::repeat_with(|| watch.changes().wait().unwrap().events).flatten();
+        for (value, event) in (0..20).zip(events) {
+            assert_eq!((event.kv.key(), event.kv.value()), (key.as_bytes(), &[value][..]));
+            assert_eq!(event.prev_kv.is_some(), prev_kv && value > 0);
+        }
+    }
+}
+
+#[test]
 fn a_watch_that_is_not_read_holds_up_nothing_and_loses_nothing() {
     let node = Node::alone(&[]);
     let client = node.client();

@@ -4,11 +4,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::job::Job;
 use super::{Core, backoff, sooner};
-use crate::api::{ClusterId, Term};
+use crate::api::{self, ClusterId, Term, WatchResponse};
 use crate::client::{Cause, Endpoint};
-use crate::native::{self, Deframer, Info, Kind, Outbox, REPLY_BYTES_MAX};
+use crate::native::{self, Deframer, Frame, Info, Kind, Outbox, REPLY_BYTES_MAX};
 
 /// How often connections are looked at while calls wait, and how long one may be quiet before it is pinged.
 const CALL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -22,6 +24,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How many of the primary's advertised URLs are tried.
 const ADVERTISED_MAX: usize = 4;
+const KEPT_RESPONSE_BYTES_MAX: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::client) struct ConnectionId(u32);
@@ -42,9 +45,22 @@ pub(super) struct Connection {
     awaits_info: bool,
     calls: usize,
     watches: usize,
+    /// The last watch response and its bytes, while several watches may get the same.
+    last_watch_response: Option<(Bytes, WatchResponse)>,
 }
 
 impl Connection {
+    /// Watches of the same keys get the same bytes one after another, and share what the first decoded.
+    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<WatchResponse, api::Error> {
+        if let Some((_, response)) = self.last_watch_response.as_ref().filter(|(body, _)| body == frame.body) {
+            return Ok(response.clone());
+        }
+        let response: WatchResponse = frame.decode()?;
+        let is_worth_keeping = self.watches > 1 && frame.body.len() <= KEPT_RESPONSE_BYTES_MAX;
+        self.last_watch_response = is_worth_keeping.then(|| (frame.shared_body(), response.clone()));
+        Ok(response)
+    }
+
     pub fn request_bytes_max(&self) -> usize {
         self.info.as_ref().map_or(0, |info| info.request_bytes_max as usize)
     }
@@ -165,6 +181,7 @@ impl Router {
             awaits_info: true,
             calls: 0,
             watches: 0,
+            last_watch_response: None,
         });
         true
     }

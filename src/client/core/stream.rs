@@ -154,15 +154,19 @@ impl Core {
     }
 
     pub(super) fn handle_stream_frame(&mut self, key: JobKey, frame: &Frame<'_>) -> Result<(), api::Error> {
-        let stream = self.stream(key);
+        let job = &mut self.jobs[key.0];
+        let connection = job.connection.and_then(|id| self.router.get_mut(id)).expect("the frame came on it");
+        let Work::Stream(stream) = &mut job.work else { unreachable!("the key is a stream's") };
         let item = match (frame.kind, &stream.source) {
-            (Kind::WATCH_RESPONSE, Source::Watch(_)) => match stream.accept_notice(frame.decode()?) {
-                Ok(item) => item,
-                Err(error) => {
-                    self.close_watch(key, error);
-                    return Ok(());
+            (Kind::WATCH_RESPONSE, Source::Watch(_)) => {
+                match stream.accept_notice(connection.decode_watch_response(frame)?) {
+                    Ok(item) => item,
+                    Err(error) => {
+                        self.close_watch(key, error);
+                        return Ok(());
+                    }
                 }
-            },
+            }
             (Kind::REPLY, Source::Range(_)) => Some(stream.accept_chunk(frame.decode()?)?),
             (Kind::DATA, Source::Backup) => Some(Item::Data(frame.shared_body())),
             (Kind::END, Source::Range(_) | Source::Backup) => None,

@@ -148,15 +148,17 @@ impl Streams {
 
     /// Encodes the streams' items, taking turns, while there is room.
     pub fn poll(&mut self, replies: &Replies, context: &mut Context<'_>) {
+        let mut previous = None;
         while replies.has_room()
             && let Some(Poll::Ready(Some((flow, item)))) =
                 self.items.as_mut().map(|items| items.poll_next_unpin(context))
         {
             let is_end = matches!(item, Ok(Item::End));
-            match item.and_then(|item| replies.put_within_budget(|out| put_item(out, flow.id, &item))) {
+            match item.and_then(|item| replies.put_within_budget(|out| put_item(out, flow.id, item, &mut previous))) {
                 Ok(bytes) if !is_end => flow.credit_bytes.update(|credit| credit - (bytes - HEADER_BYTES) as i64),
                 Ok(_) => self.close(flow.id),
                 Err(error) => {
+                    previous = None;
                     replies.fail(flow.id, error);
                     self.close(flow.id);
                 }
@@ -165,15 +167,24 @@ impl Streams {
     }
 }
 
-fn put_item(out: &mut Vec<u8>, id: u64, item: &Item) {
+/// A watch response, and where in the outbox its frame is.
+type Framed = (WatchResponse<Rc<SharedEvent>>, std::ops::Range<usize>);
+
+/// Watches of the same keys get the same response one after another, so a frame is often a copy of the `previous`.
+fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed>) {
     match item {
-        Item::Watch(response) => {
-            native::put_watch_response(out, id, response, |event| {
-                event.encoded(Encoding::Native, native::encode_event)
-            });
-        }
-        Item::Chunk(reply) => native::put_message(out, Kind::REPLY, id, reply),
-        Item::Data(bytes) => native::put_frame(out, Kind::DATA, id, bytes),
+        Item::Watch(response) => match previous {
+            Some((same, frame)) if *same == response => native::repeat_frame(out, frame.clone(), id),
+            _ => {
+                let start = out.len();
+                native::put_watch_response(out, id, &response, |event| {
+                    event.encoded(Encoding::Native, native::encode_event)
+                });
+                *previous = Some((response, start..out.len()));
+            }
+        },
+        Item::Chunk(reply) => native::put_message(out, Kind::REPLY, id, &reply),
+        Item::Data(bytes) => native::put_frame(out, Kind::DATA, id, &bytes),
         Item::End => native::put_frame(out, Kind::END, id, &[]),
     }
 }
