@@ -11,10 +11,6 @@ fn span_bytes(span: &Span) -> usize {
     span.key.len() + span.end.len()
 }
 
-fn kvs_bytes(kvs: &[KeyValue]) -> usize {
-    kvs.iter().map(|kv| OVERHEAD_BYTES + kv.key().len() + kv.value().len()).sum()
-}
-
 fn op_bytes(op: &Op) -> usize {
     OVERHEAD_BYTES
         + match op {
@@ -32,14 +28,15 @@ fn op_bytes(op: &Op) -> usize {
         }
 }
 
-fn result_bytes(result: &OpResult) -> usize {
-    OVERHEAD_BYTES
+fn result_bytes(result: &OpResult, overhead_bytes: usize) -> usize {
+    let kvs_bytes = |kvs: &[KeyValue]| kvs.iter().map(|kv| overhead_bytes + kv.key().len() + kv.value().len()).sum();
+    overhead_bytes
         + match result {
             OpResult::Range(range) => kvs_bytes(&range.kvs),
             OpResult::Put(put) => kvs_bytes(put.prev_kv.as_slice()),
             OpResult::Delete(delete) => kvs_bytes(&delete.prev_kvs),
             OpResult::Add(_) => 0,
-            OpResult::Txn(txn) => txn.steps.iter().map(|step| result_bytes(&step.result)).sum(),
+            OpResult::Txn(txn) => txn.steps.iter().map(|step| result_bytes(&step.result, overhead_bytes)).sum(),
         }
 }
 
@@ -51,10 +48,15 @@ impl Request {
 
 impl Response {
     pub fn size_bytes(&self) -> usize {
+        self.size_bytes_with(OVERHEAD_BYTES)
+    }
+
+    /// In an encoding that adds `overhead_bytes` to each key and result.
+    pub(crate) fn size_bytes_with(&self, overhead_bytes: usize) -> usize {
         match self {
-            Self::Kv(result) => result_bytes(result),
+            Self::Kv(result) => result_bytes(result, overhead_bytes),
             Self::Lease(lease) => {
-                OVERHEAD_BYTES + lease.keys.iter().map(|key| size_of::<u64>() + key.len()).sum::<usize>()
+                overhead_bytes + lease.keys.iter().map(|key| overhead_bytes + key.len()).sum::<usize>()
             }
             Self::Leases(ids) => size_of_val(ids.as_slice()),
             _ => OTHER_BYTES,

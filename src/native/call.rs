@@ -176,26 +176,7 @@ const TABLE_BYTES_BOUND: usize = 96;
 
 /// At least the length of the parts of a reply that grow with the store, found without encoding it.
 pub fn reply_bytes_bound(response: &Response) -> usize {
-    fn of_kvs(kvs: &[KeyValue]) -> usize {
-        kvs.iter().map(|kv| TABLE_BYTES_BOUND + kv.key().len() + kv.value().len()).sum()
-    }
-    fn of_result(result: &OpResult) -> usize {
-        TABLE_BYTES_BOUND
-            + match result {
-                OpResult::Range(range) => of_kvs(&range.kvs),
-                OpResult::Put(put) => of_kvs(put.prev_kv.as_slice()),
-                OpResult::Delete(delete) => of_kvs(&delete.prev_kvs),
-                OpResult::Add(_) => 0,
-                OpResult::Txn(txn) => txn.steps.iter().map(|step| of_result(&step.result)).sum(),
-            }
-    }
-    TABLE_BYTES_BOUND
-        + match response {
-            Response::Kv(result) => of_result(result),
-            Response::Lease(lease) => lease.keys.iter().map(|key| TABLE_BYTES_BOUND + key.len()).sum(),
-            Response::Leases(ids) => size_of_val(&ids[..]),
-            _ => 0,
-        }
+    response.size_bytes_with(TABLE_BYTES_BOUND) + TABLE_BYTES_BOUND
 }
 
 pub fn put_error(out: &mut Vec<u8>, id: u64, error: Error) {
