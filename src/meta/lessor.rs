@@ -67,7 +67,8 @@ impl Lessor {
     pub fn fresh_id(&mut self) -> LeaseId {
         loop {
             self.last_id.0 += 1;
-            if !self.timers.contains_key(&self.last_id) {
+            let is_above_all = self.timers.last_key_value().is_none_or(|(highest, _)| *highest < self.last_id);
+            if is_above_all || !self.timers.contains_key(&self.last_id) {
                 return self.last_id;
             }
         }

@@ -3,18 +3,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use itertools::Itertools;
+
 use crate::api::{Error, LeaseId, Op, Put, Span, Txn};
+
+/// Up to this many operations, comparing every pair is quicker than sorting them.
+const PAIRED_OPS_MAX: usize = 8;
 
 pub fn validate(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
     check_fields(op, txn_ops_max)?;
     if let Op::Txn(txn) = op {
         for branch in [&txn.success, &txn.failure] {
-            if !matches!(branch.as_slice(), [] | [Op::Range(_) | Op::Put(_) | Op::Delete(_) | Op::Add(_)]) {
+            if !is_plainly_disjoint(branch) {
                 Writes::of(branch)?;
             }
         }
     }
     Ok(())
+}
+
+/// Settles the commonest branches with no allocation: a lone operation, or a few puts of different keys.
+fn is_plainly_disjoint(branch: &[Op]) -> bool {
+    let differ =
+        |(left, right): (&Op, &Op)| matches!((left, right), (Op::Put(left), Op::Put(right)) if left.key != right.key);
+    match branch {
+        [only] => !matches!(only, Op::Txn(_)),
+        _ => branch.len() <= PAIRED_OPS_MAX && branch.iter().tuple_combinations().all(differ),
+    }
 }
 
 fn check_fields(op: &Op, txn_ops_max: usize) -> Result<(), Error> {

@@ -166,7 +166,9 @@ impl Node {
     }
 
     pub(super) fn borrow(&self, shards: ShardSet) -> Loans<'_> {
-        shards.iter().map(|shard| Loan(self.slot(shard))).collect()
+        let mut loans = Loans::new();
+        shards.iter().for_each(|shard| loans.push(Loan(self.slot(shard))));
+        loans
     }
 
     pub(super) fn every_report(&self, holds: impl Fn(&Report) -> bool) -> bool {

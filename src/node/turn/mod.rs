@@ -215,7 +215,13 @@ impl<'a> Turn<'a> {
         self.change_meta(&mut epoch.newest.write(), change, ShardSet::EMPTY);
     }
 
-    fn finish_once(mut self, call: &Call, once: &Once, result: Result<Response, Error>, out: &mut Outbox) -> Evaluated {
+    fn finish_once(
+        &mut self,
+        call: &Call,
+        once: &Once,
+        result: Result<Response, Error>,
+        out: &mut Outbox,
+    ) -> Evaluated {
         // The first attempt may yet arrive, and must not apply after the client was told that nothing did.
         if self.numbering.taken.is_none() && once.retry_since.is_some() {
             self.numbering.take(ShardSet::EMPTY, false);
@@ -232,7 +238,7 @@ impl<'a> Turn<'a> {
     }
 
     fn finish(
-        mut self,
+        &mut self,
         result: Result<Response, Error>,
         receipt: Option<(ShardId, Receipt)>,
         out: &mut Outbox,
