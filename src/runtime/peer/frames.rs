@@ -10,13 +10,17 @@ use futures::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 /// Far above the largest entry or snapshot chunk.
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
-const LENGTH_BYTES: usize = 4;
+pub(super) const LENGTH_BYTES: usize = 4;
 /// A part smaller than this is cheaper to copy than to share.
 const SHARED_PART_BYTES_MIN: usize = 4096;
 const SLICES_PER_WRITE_MAX: usize = 64;
 const BLOCK_BYTES: usize = 256 << 10;
 /// With less room than this, a new block is worth more than a short read.
 const READ_BYTES_MIN: usize = 16 << 10;
+
+/// A frame up to this long gets its memory at once, and is never copied. A longer one gets it as it arrives.
+const TRUSTED_BYTES_MAX: usize = 4 << 20;
+const BLOCK_GROWTH: usize = 4;
 
 /// Frames that wait to be written. Small parts are gathered, and large ones are never copied.
 #[derive(Default)]
@@ -115,9 +119,10 @@ impl Inbox {
     pub async fn fill(&mut self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<usize> {
         let end = self.frame_end()?;
         let is_cramped = self.filled == 0 && self.block.len() < READ_BYTES_MIN;
-        if self.block.len() < end || is_cramped {
-            // Fresh zeroed pages take no memory until data arrives, so a false length costs nothing.
-            let mut block = BytesMut::zeroed(end.max(BLOCK_BYTES));
+        let trusted_bytes = TRUSTED_BYTES_MAX.max(BLOCK_GROWTH * self.filled);
+        let needed_bytes = if end <= trusted_bytes { end } else { self.filled + 1 };
+        if self.block.len() < needed_bytes || is_cramped {
+            let mut block = BytesMut::zeroed(end.clamp(BLOCK_BYTES, trusted_bytes));
             block[..self.filled].copy_from_slice(&self.block[..self.filled]);
             self.block = block;
         }
@@ -174,6 +179,21 @@ mod tests {
             }
         }
         assert!(received == sent);
+    }
+
+    #[test]
+    fn a_long_frame_gets_its_memory_as_it_arrives() {
+        let mut frame = vec![0; 5 * TRUSTED_BYTES_MAX];
+        frame.iter_mut().step_by(4093).for_each(|byte| *byte = 7);
+        let wire = [&(frame.len() as u32).to_le_bytes()[..], &frame].concat();
+        let mut inbox = Inbox::default();
+        for mut piece in wire.chunks(100_000) {
+            while !piece.is_empty() {
+                block_on(inbox.fill(&mut piece)).unwrap();
+                assert!(inbox.block.len() <= TRUSTED_BYTES_MAX.max(BLOCK_GROWTH * inbox.filled));
+            }
+        }
+        assert!(inbox.next_frame().unwrap().unwrap() == frame);
     }
 
     #[test]
