@@ -42,6 +42,10 @@ impl Contents {
             |kv: &KeyValue| revisions.contains(&kv.mod_revision()) && (0..=self.revision.0).contains(&kv.version());
         ensure(self.versions.iter().all(is_sound), "a key's revision or version is impossible")?;
         ensure(
+            self.versions.iter().map(Order::of).is_sorted_by(|left, right| left < right),
+            "it holds a change twice",
+        )?;
+        ensure(
             self.leases.values().all(|ttl| (0..=LEASE_TTL_SECONDS_MAX).contains(ttl)),
             "a lease's TTL is impossible",
         )?;

@@ -190,6 +190,12 @@ impl Loader {
         Ok(())
     }
 
+    /// The highest revision that the chunks so far have changed or discarded.
+    pub fn revision_reached(&self) -> Revision {
+        let changed = self.ledger.history.last().map(|change| change.kv.mod_revision());
+        changed.max(self.discarded).unwrap_or_default()
+    }
+
     pub fn finish(self) -> Partition {
         Partition::assemble(self.keys, self.ledger, self.discarded.unwrap_or_default())
     }

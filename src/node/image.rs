@@ -97,7 +97,8 @@ impl ImageReader {
             (Some((&KEYS, body)), Some(_)) => self.keys.load(body)?,
             _ => return Err(Undecodable),
         }
-        Ok(())
+        let is_within_position = self.head().is_some_and(|head| self.keys.revision_reached() <= head.position.revision);
+        if is_within_position { Ok(()) } else { Err(Undecodable) }
     }
 
     pub fn finish(self) -> ShardImage {
