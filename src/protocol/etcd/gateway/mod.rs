@@ -29,6 +29,11 @@ use crate::types::Caller;
 /// How much longer than its protobuf form a request may be. Base64 takes 4 bytes for 3, and names take the rest.
 const JSON_GROWTH_MAX: usize = 2;
 
+/// A request may have this many objects, members and elements, and more for each operation that a transaction's
+/// branch may hold: enough for a compare and two ranges with every field set.
+const ITEMS_MAX: usize = 1 << 16;
+const ITEMS_PER_OP_MAX: usize = 64;
+
 struct Route {
     method: &'static Method,
     input: MessageDescriptor,
@@ -74,7 +79,9 @@ pub async fn call(service: &Rc<Service>, path: &str, head: &Parts, body: Body) -
 
 impl Route {
     fn requests(&'static self, service: &Rc<Service>, body: Body) -> inbound::Requests {
-        let splitter = ObjectSplitter::new(JSON_GROWTH_MAX * message_bytes_max(service));
+        let items_max =
+            ITEMS_PER_OP_MAX.saturating_mul(service.node().settings().txn_ops_max).saturating_add(ITEMS_MAX);
+        let splitter = ObjectSplitter::new(JSON_GROWTH_MAX * message_bytes_max(service), items_max);
         let objects = inbound::messages(Rc::clone(service), body, splitter);
         let requests = objects.map(|object| {
             let object = object?;

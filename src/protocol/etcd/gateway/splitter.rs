@@ -2,6 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
+use crate::api::Error;
 use crate::protocol::etcd::inbound::Splitter;
 use crate::protocol::etcd::status::{Code, Status};
 
@@ -9,6 +10,9 @@ use crate::protocol::etcd::status::{Code, Status};
 #[derive(Default)]
 pub struct ObjectSplitter {
     object_bytes_max: usize,
+    items_max: usize,
+    /// The braces and commas of the object so far. Each stands for hundreds of bytes once it is parsed.
+    item_count: usize,
     /// The start of an object whose end has not been found.
     partial: Vec<u8>,
     unread: Bytes,
@@ -25,22 +29,23 @@ enum Place {
 }
 
 impl ObjectSplitter {
-    pub fn new(object_bytes_max: usize) -> Self {
-        Self { object_bytes_max, ..Self::default() }
+    pub fn new(object_bytes_max: usize, items_max: usize) -> Self {
+        Self { object_bytes_max, items_max, ..Self::default() }
     }
 
-    /// How much of `unread` it takes to end the object, if that is enough.
+    /// How much of `unread` it takes to end the object or to pass its limit on items, if that is enough.
     fn scan(&mut self) -> Option<usize> {
         let last = self.unread.iter().position(|byte| {
             match (self.place, byte) {
-                (Place::Structure, b'{') => self.depth += 1,
+                (Place::Structure, b'{') => (self.depth, self.item_count) = (self.depth + 1, self.item_count + 1),
+                (Place::Structure, b',') => self.item_count += 1,
                 (Place::Structure, b'}') => self.depth -= 1,
                 (Place::Structure, b'"') | (Place::Escape, _) => self.place = Place::Text,
                 (Place::Text, b'"') => self.place = Place::Structure,
                 (Place::Text, b'\\') => self.place = Place::Escape,
                 _ => {}
             }
-            self.depth == 0
+            self.depth == 0 || self.item_count > self.items_max
         });
         last.map(|last| last + 1)
     }
@@ -54,6 +59,7 @@ impl Splitter for ObjectSplitter {
 
     fn next_message(&mut self) -> Result<Option<Bytes>, Status> {
         if self.depth == 0 {
+            self.item_count = 0;
             self.unread.advance(self.unread.len() - self.unread.trim_ascii_start().len());
             if self.unread.first().is_some_and(|&first| first != b'{') {
                 return Err(Status::fixed(Code::InvalidArgument, "flotilla: a request must be a JSON object"));
@@ -64,6 +70,9 @@ impl Splitter for ObjectSplitter {
         if self.partial.len() + piece.len() > self.object_bytes_max {
             let message = format_args!("flotilla: the request is larger than {} bytes of JSON", self.object_bytes_max);
             return Err(Status::new(Code::ResourceExhausted, message));
+        }
+        if self.item_count > self.items_max {
+            return Err(Error::TooManyOps.into());
         }
         if end.is_some() && self.partial.is_empty() {
             return Ok(Some(piece));

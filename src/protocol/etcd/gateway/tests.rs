@@ -28,7 +28,7 @@ fn objects_come_out_whole_however_the_body_is_cut() {
         let rng = &mut Rng::with_seed(seed);
         let objects: Vec<_> = (0..rng.usize(..5)).map(|_| random_object(rng, 3).to_string()).collect();
         let body: String = objects.iter().flat_map(|object| [object, rng.choice(["", " ", "\r\n"]).unwrap()]).collect();
-        let mut splitter = ObjectSplitter::new(objects.iter().map(String::len).max().unwrap_or(0));
+        let mut splitter = ObjectSplitter::new(objects.iter().map(String::len).max().unwrap_or(0), usize::MAX);
         let (found, failure) = split(rng, &mut splitter, body.into());
         assert_eq!(found, objects, "seed {seed}");
         assert_eq!((failure, splitter.held_bytes()), (None, 0), "seed {seed}");
@@ -43,7 +43,7 @@ fn a_damaged_body_is_read_as_a_json_parser_reads_it_or_refused() {
     for seed in 0..5000 {
         let rng = &mut Rng::with_seed(seed);
         let body = damaged(rng, valid);
-        let (objects, _) = split(rng, &mut ObjectSplitter::new(1000), body.clone());
+        let (objects, _) = split(rng, &mut ObjectSplitter::new(1000, usize::MAX), body.clone());
         let first = serde_json::Deserializer::from_slice(&body).into_iter::<Value>().next().unwrap();
         if let Ok(object @ Value::Object(_)) = first {
             assert_eq!(serde_json::from_slice::<Value>(&objects[0]).unwrap(), object, "seed {seed}");
@@ -59,7 +59,7 @@ fn a_damaged_body_is_read_as_a_json_parser_reads_it_or_refused() {
 
 #[test]
 fn an_object_past_the_limit_is_refused_before_its_end() {
-    let (_, failure) = split(&mut Rng::with_seed(0), &mut ObjectSplitter::new(100), "{".repeat(101).into());
+    let (_, failure) = split(&mut Rng::with_seed(0), &mut ObjectSplitter::new(100, usize::MAX), "{".repeat(101).into());
     assert_eq!(failure.unwrap().code, Code::ResourceExhausted);
 }
 

@@ -15,6 +15,10 @@ use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::{Code, Status};
 
+/// The most compares and operations in one request, nested ones included. Each takes far more memory than its
+/// encoding, and no request of the default size has room for this many puts.
+const TXN_PARTS_MAX: usize = 1 << 18;
+
 pub fn put(message: Bytes) -> Result<Request, Status> {
     Ok(Request::Kv(put_op(Message::decode(message)?)))
 }
@@ -28,7 +32,7 @@ pub fn delete(message: Bytes) -> Result<Request, Status> {
 }
 
 pub fn txn(message: Bytes) -> Result<Request, Status> {
-    Ok(Request::Kv(txn_op(message, 1)?))
+    Ok(Request::Kv(txn_op(message, 1, &mut 0)?))
 }
 
 pub fn compact(message: Bytes) -> Result<Request, Status> {
@@ -121,8 +125,11 @@ struct ShallowTxn {
 /// `RequestOp`, likewise.
 #[derive(Message)]
 struct ShallowOp {
-    #[prost(oneof = "ShallowRequest", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "ShallowRequest", tags = "1, 2, 3")]
     request: Option<ShallowRequest>,
+    /// Kept out of the oneof, where a later field would replace it and its bytes would never be checked.
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    txns: Vec<Bytes>,
 }
 
 #[derive(prost::Oneof)]
@@ -133,16 +140,24 @@ enum ShallowRequest {
     Put(proto::PutRequest),
     #[prost(message, tag = "3")]
     Delete(proto::DeleteRangeRequest),
-    #[prost(bytes = "bytes", tag = "4")]
-    Txn(Bytes),
 }
 
-fn txn_op(message: Bytes, depth: usize) -> Result<Op, Status> {
+fn txn_op(message: Bytes, depth: usize, part_count: &mut usize) -> Result<Op, Status> {
     if depth > TXN_DEPTH_MAX {
         return Err(Error::TooManyOps.into());
     }
     let ShallowTxn { compare, success, failure } = Message::decode(message)?;
-    let branch = |ops: Vec<Bytes>| ops.into_iter().map(|op| branch_op(op, depth)).collect::<Result<_, _>>();
+    *part_count += compare.len() + success.len() + failure.len();
+    if *part_count > TXN_PARTS_MAX {
+        return Err(Error::TooManyOps.into());
+    }
+    let mut branch = |ops: Vec<Bytes>| {
+        let mut branch = Vec::with_capacity(ops.len());
+        for op in ops {
+            branch.push(branch_op(op, depth, part_count)?);
+        }
+        Ok::<_, Status>(branch)
+    };
     Ok(Op::Txn(Txn {
         compare: compare.into_iter().map(compare_of).collect::<Result<_, _>>()?,
         success: branch(success)?,
@@ -150,12 +165,15 @@ fn txn_op(message: Bytes, depth: usize) -> Result<Op, Status> {
     }))
 }
 
-fn branch_op(message: Bytes, depth: usize) -> Result<Op, Status> {
-    match ShallowOp::decode(message)?.request.ok_or(Error::KeyNotFound)? {
-        ShallowRequest::Range(request) => Ok(Op::Range(range_of(request)?)),
-        ShallowRequest::Put(request) => Ok(put_op(request)),
-        ShallowRequest::Delete(request) => Ok(delete_op(request)),
-        ShallowRequest::Txn(message) => txn_op(message, depth + 1),
+fn branch_op(message: Bytes, depth: usize, part_count: &mut usize) -> Result<Op, Status> {
+    let ShallowOp { request, txns } = Message::decode(message)?;
+    match (request, &txns[..]) {
+        (Some(ShallowRequest::Range(request)), []) => Ok(Op::Range(range_of(request)?)),
+        (Some(ShallowRequest::Put(request)), []) => Ok(put_op(request)),
+        (Some(ShallowRequest::Delete(request)), []) => Ok(delete_op(request)),
+        (None, [txn]) => txn_op(txn.clone(), depth + 1, part_count),
+        (None, []) => Err(Error::KeyNotFound.into()),
+        _ => Err(Error::Malformed.into()),
     }
 }
 
