@@ -3,6 +3,9 @@
 //! With no feature this crate is the client library. `engine` adds the state machines and their simulator, and
 //! `server` the protocols, the runtime and the command line. Each module imports only from those listed before it.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+
 pub mod api;
 pub mod client;
 pub mod native;

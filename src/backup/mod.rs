@@ -5,6 +5,8 @@ mod error;
 #[cfg(feature = "server")]
 pub mod etcd;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod reader;
 #[cfg(test)]
 mod tests;

@@ -4,12 +4,12 @@ use std::io::Cursor;
 
 use sha2::{Digest, Sha256};
 
+use super::fuzzing::restored;
 use super::*;
 use crate::api::*;
-use crate::meta::{Lease, Meta, MetaChange};
 use crate::mvcc::fixture::{Generator, Store, put};
 use crate::mvcc::{Partition, Replica};
-use crate::node::Image;
+use crate::node::fuzzing::{SIGNING_KEY, example_meta};
 use crate::types::{Caller, ShardId};
 
 struct Serving<'a>(&'a Store);
@@ -32,28 +32,6 @@ impl Replica for Serving<'_> {
     }
 }
 
-const SIGNING_KEY: [u8; 32] = [0xA7; 32];
-
-fn meta(compacted: Revision) -> Meta {
-    let mut meta = Meta { compacted, ..Meta::default() };
-    let permission = Permission { access: Access::Write, span: Span::prefix("app/") };
-    for request in [
-        AuthRequest::UserAdd { user: "root".into(), password: Password::Hashed(Secret("hash".into())) },
-        AuthRequest::UserGrantRole { user: "root".into(), role: "root".into() },
-        AuthRequest::RoleAdd { role: "app".into() },
-        AuthRequest::RoleGrantPermission { role: "app".into(), permission },
-        AuthRequest::UserAdd { user: "robot".into(), password: Password::None },
-        AuthRequest::UserGrantRole { user: "robot".into(), role: "app".into() },
-    ] {
-        meta.auth.apply(&meta.auth.evaluate(&request, [0; 32]).unwrap());
-    }
-    meta.auth.apply(&meta.auth.evaluate(&AuthRequest::Enable, SIGNING_KEY).unwrap());
-    for id in [-1, 1, 2, 3] {
-        meta.apply(&MetaChange::PutLease(LeaseId(id), Lease { ttl_seconds: 60 + id, deadline: None }));
-    }
-    meta
-}
-
 fn write_randomly(store: &mut Store, generator: &mut Generator, count: usize) {
     for _ in 0..count {
         generator.newest = store.newest;
@@ -71,7 +49,7 @@ fn random_store(generator: &mut Generator) -> Store {
 }
 
 fn back_up(store: &mut Store, mut between_steps: impl FnMut(&mut Store)) -> Result<Vec<u8>, Error> {
-    let (mut writer, mut file) = (Writer::new(store.newest, meta(store.compacted)), Vec::new());
+    let (mut writer, mut file) = (Writer::new(store.newest, example_meta(store.compacted)), Vec::new());
     while let Some(chunk) = writer.next_chunk(&Serving(store))? {
         file.extend(chunk);
         between_steps(store);
@@ -81,11 +59,6 @@ fn back_up(store: &mut Store, mut between_steps: impl FnMut(&mut Store)) -> Resu
 
 fn read_bytes(file: &[u8]) -> Result<Contents, BackupError> {
     read(&mut Cursor::new(file))
-}
-
-fn restored(contents: Contents, shard_count: usize) -> (Store, Meta) {
-    let Image { position, meta, partitions } = contents.into_image(shard_count, Vec::new()).unwrap();
-    (Store { partitions, newest: position.revision, compacted: meta.compacted, ..Store::new(0) }, meta)
 }
 
 /// The store at each readable revision, and the events that a watcher gets.
@@ -127,7 +100,7 @@ fn a_backup_taken_amid_writes_discarding_and_snapshots_restores_to_any_shard_cou
         let file = file.unwrap();
         assert_eq!(file.len() % 512, 32);
 
-        let (mut copy, _) = restored(read_bytes(&file).unwrap(), [1, 2, 7][seed as usize % 3]);
+        let (mut copy, _) = restored(read_bytes(&file).unwrap(), [1, 2, 7][seed as usize % 3]).unwrap();
         assert_eq!((copy.newest, copy.compacted), (revision, store.compacted));
         assert!(observe(&mut copy, revision) == expected, "seed {seed}");
         assert_eq!(copy.hash(revision, 100), store.hash(revision, 100));
@@ -145,7 +118,7 @@ fn a_backup_fails_if_a_snapshot_takes_its_history_away() {
 fn users_and_leases_are_restored_and_the_signing_key_is_not() {
     let file = back_up(&mut Store::new(1), |_| {}).unwrap();
     assert!(!file.windows(32).any(|bytes| bytes == SIGNING_KEY));
-    let (original, (_, mut copy)) = (meta(Revision(0)), restored(read_bytes(&file).unwrap(), 1));
+    let (original, (_, mut copy)) = (example_meta(Revision(0)), restored(read_bytes(&file).unwrap(), 1).unwrap());
     assert_eq!(copy.leases, original.leases);
     assert_eq!(copy.auth.authorize_root(&Caller::Anonymous, 0), Err(Error::UserNameEmpty));
 
@@ -164,7 +137,7 @@ fn a_bump_moves_the_revision_on_and_compacts_the_past() {
     assert!(matches!(contents.bump(u64::MAX / 2), Err(BackupError::BumpTooLarge)));
     contents.bump(1000).unwrap();
 
-    let (mut copy, _) = restored(contents, 2);
+    let (mut copy, _) = restored(contents, 2).unwrap();
     assert_eq!(copy.execute(&Op::Range(Range { revision: old, ..Range::new(Span::all()) })), Err(Error::Compacted));
     let everything = Op::Range(Range::new(Span::all()));
     assert_eq!(copy.execute(&everything), store.execute(&everything));
@@ -185,34 +158,20 @@ fn any_flipped_bit_or_truncation_is_refused() {
 }
 
 #[test]
+fn a_change_that_is_listed_twice_is_refused() {
+    let mut store = Store::new(1);
+    store.run(put("key", "value"));
+    let mut contents = read_bytes(&back_up(&mut store, |_| {}).unwrap()).unwrap();
+    contents.versions.extend_from_within(..);
+    assert!(matches!(contents.checked(), Err(BackupError::Damaged("it holds a change twice"))));
+}
+
+#[test]
 fn a_newer_format_is_refused() {
     let mut file = back_up(&mut Store::new(1), |_| {}).unwrap();
     file[MAGIC.len()] += 1;
     reseal(&mut file);
     assert!(matches!(read_bytes(&file), Err(BackupError::NewerFormat(version)) if version == FORMAT_VERSION + 1));
-}
-
-/// Garbles bytes that are in use, and restores whatever is still accepted.
-fn assert_garbage_never_panics(file: &[u8], read: impl Fn(Vec<u8>) -> Result<Contents, BackupError>) {
-    let (mut rng, mut refused_count) = (fastrand::Rng::with_seed(1), 0);
-    let used: Vec<_> = (0..file.len()).filter(|&offset| file[offset] != 0).collect();
-    for _ in 0..200 {
-        let mut garbled = file.to_vec();
-        for _ in 0..rng.usize(1..4) {
-            garbled[(used[rng.usize(..used.len())] + rng.usize(..4)).min(file.len() - 1)] = rng.u8(..);
-        }
-        refused_count += usize::from(read(garbled).and_then(|contents| contents.into_image(2, Vec::new())).is_err());
-    }
-    assert!(refused_count > 40, "{refused_count}");
-}
-
-#[test]
-fn garbage_behind_a_valid_checksum_never_panics() {
-    let file = back_up(&mut random_store(&mut Generator::new(1, 10)), |_| {}).unwrap();
-    assert_garbage_never_panics(&file, |mut garbled| {
-        reseal(&mut garbled);
-        read_bytes(&garbled)
-    });
 }
 
 #[cfg(feature = "server")]
@@ -247,12 +206,6 @@ mod through_etcds_format {
             // Only the salts of tokens differ.
             assert!(imported == Contents { shard_count: None, auth: imported.auth.clone(), ..contents });
         }
-    }
-
-    #[test]
-    fn garbage_never_panics() {
-        let (_, file) = export(&mut random_store(&mut Generator::new(1, 10)));
-        assert_garbage_never_panics(&file, |garbled| etcd::import(Cursor::new(garbled)));
     }
 
     #[test]

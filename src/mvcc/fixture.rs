@@ -69,6 +69,16 @@ impl Store {
         Self { partitions, newest: Revision::FIRST, held_at: None, compacted: Revision(0), effects: Vec::new() }
     }
 
+    /// A small store after random operations. Its mark is set, and no history has been discarded.
+    pub fn random(rng: &mut Rng, shard_count: usize) -> Self {
+        let (mut store, mut generator) = (Self::new(shard_count), Generator::new(rng.u64(..), 6));
+        for _ in 0..rng.usize(..24) {
+            store.execute(&generator.op(1)).ok();
+        }
+        store.compacted = Revision(rng.i64(0..=store.newest.0));
+        store
+    }
+
     pub fn lend<T>(&mut self, shards: ShardSet, borrower: impl FnOnce(&mut Lent<&mut Partition>) -> T) -> T {
         let shard_count = self.partitions.len();
         let lent = self.partitions.iter_mut().zip(0..).filter(|&(_, shard)| shards.contains(ShardId(shard)));

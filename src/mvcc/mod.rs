@@ -26,8 +26,8 @@ mod allowance;
 mod changes;
 mod dump;
 mod evaluate;
-#[cfg(test)]
-pub(crate) mod fixture;
+#[cfg(any(test, fuzzing))]
+pub mod fixture;
 mod hash;
 mod history;
 mod key_index;

@@ -5,10 +5,14 @@
 //! specification.
 
 mod admin;
+#[cfg(any(test, fuzzing))]
+pub mod arbitrary;
 mod auth;
 mod call;
 mod codec;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod kv;
 mod socket;
 mod watch;

@@ -6,6 +6,8 @@
 mod core;
 mod epoch;
 mod exposure;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod image;
 mod io;
 mod lull;

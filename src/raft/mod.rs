@@ -5,6 +5,8 @@
 
 mod election;
 mod follower;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod leader;
 mod log;
 mod message;

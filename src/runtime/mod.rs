@@ -24,4 +24,6 @@ mod supervisor;
 mod tls;
 
 pub use data_dir::{DataDir, MemberIdentity};
+#[cfg(any(test, fuzzing))]
+pub use peer::fuzzing;
 pub use start::serve;

@@ -7,6 +7,10 @@ mod checkpoint;
 mod error;
 mod files;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod limits;
 mod log_record;
 mod log_writer;

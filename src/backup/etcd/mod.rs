@@ -4,6 +4,8 @@ mod bolt;
 mod bolt_reader;
 mod bolt_writer;
 mod export;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod import;
 mod schema;
 

@@ -1,6 +1,5 @@
 //! Every message survives the wire, and no bytes make the decoder panic or swell.
 
-mod arbitrary;
 mod golden;
 
 use std::fmt::Debug;
@@ -8,78 +7,28 @@ use std::fmt::Debug;
 use fastrand::Rng;
 use flatbuffers::WIPOffset;
 
-use self::arbitrary::Arbitrary;
+use super::arbitrary::Arbitrary;
 use super::codec::put_built;
+use super::fuzzing::{decode, framed, framed_request, framed_watch_response};
 use super::*;
 use crate::api::*;
 
-/// Decodes the one frame in `bytes`.
-fn decode<T: Decode>(bytes: &[u8]) -> Result<T, Error> {
-    let mut deframer = Deframer::new(REPLY_BYTES_MAX);
-    deframer.push(bytes);
-    let decoded = deframer.next_frame().expect("a whole frame").expect("within the limit").decode();
-    assert!(deframer.next_frame().is_none());
-    decoded
-}
-
-fn framed(put: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut out = Vec::new();
-    put(&mut out);
-    out
-}
-
-fn framed_request(Invocation { request, once }: &Invocation) -> Vec<u8> {
-    framed(|out| put_request(out, 1, request, *once))
-}
-
-fn framed_watch_response(id: u64, response: &WatchResponse) -> Vec<u8> {
-    let notice = match &response.notice {
-        WatchNotice::Events { events, fragment } => {
-            WatchNotice::Events { events: events.iter().map(encode_event).collect(), fragment: *fragment }
-        }
-        WatchNotice::Created => WatchNotice::Created,
-        WatchNotice::Refused(error) => WatchNotice::Refused(*error),
-        WatchNotice::Progress => WatchNotice::Progress,
-        WatchNotice::Canceled => WatchNotice::Canceled,
-        WatchNotice::Compacted(revision) => WatchNotice::Compacted(*revision),
-    };
-    let encoded = WatchResponse { id: response.id, revision: response.revision, notice };
-    framed(|out| put_watch_response(out, id, &encoded, |event| event))
-}
-
-/// Random values come back equal. Damaged copies of them give a value or an error, and nothing worse.
+/// Random values come back equal.
 fn check<T: Arbitrary + Decode + PartialEq + Debug>(seeds: u64, frame: impl Fn(&T) -> Vec<u8>) {
-    let mut refused = 0;
     for seed in 0..seeds {
-        let rng = &mut Rng::with_seed(seed);
-        let value = T::arbitrary(rng);
-        let bytes = frame(&value);
-        assert_eq!(decode::<T>(&bytes).as_ref(), Ok(&value), "seed {seed}");
-        for _ in 0..8 {
-            let mut body = bytes[HEADER_BYTES..].to_vec();
-            for _ in 0..rng.usize(1..4) {
-                let at = rng.usize(..body.len());
-                match rng.u8(..4) {
-                    0 => body[at] ^= 1 << rng.u8(..8),
-                    1 => body[at] = rng.choice([0, 4, 8, 0x7f, 0x80, 0xff]).unwrap(),
-                    2 => body[at] = body[rng.usize(..body.len())],
-                    _ => body.truncate(at + 1),
-                }
-            }
-            refused += u64::from(decode::<T>(&framed(|out| put_frame(out, Kind::REQUEST, 1, &body))).is_err());
-        }
+        let value = T::arbitrary(&mut Rng::with_seed(seed));
+        assert_eq!(decode::<T>(&frame(&value)).as_ref(), Ok(&value), "seed {seed}");
     }
-    assert!(refused > seeds, "the damage was hardly ever noticed");
 }
 
 #[test]
-fn requests_survive_and_damaged_ones_do_no_harm() {
+fn requests_survive() {
     check::<Invocation>(2000, framed_request);
     check::<WatchRequest>(200, |request| framed(|out| put_message(out, Kind::WATCH, 1, request)));
 }
 
 #[test]
-fn answers_survive_and_damaged_ones_do_no_harm() {
+fn answers_survive() {
     check::<Reply>(1000, |reply| framed(|out| put_message(out, Kind::REPLY, 1, reply)));
     check::<WatchResponse>(500, |response| framed_watch_response(1, response));
     check::<Info>(50, |info| framed(|out| put_message(out, Kind::INFO, 1, info)));

@@ -5,6 +5,8 @@
 
 mod call;
 pub mod framing;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gateway;
 mod grpc;
 mod http1;

@@ -11,42 +11,15 @@ use prost::Message;
 use prost_reflect::DescriptorPool;
 
 use super::call::{GRPC_NAMES, Metadata};
-use super::framing::{Deframer, FramingError, PREFIX_BYTES, put_message};
-use super::inbound::Splitter;
+use super::framing::{Deframer, FramingError, put_message};
+use super::fuzzing::split;
 use super::methods::{Handler, METHODS};
 use super::outbound::batched;
 use super::proto;
 use super::status::Status;
 use crate::api::{Error, LeaseId};
+use crate::fuzzing::{pieces, random_bytes};
 use crate::types::Caller;
-
-pub fn random_bytes(rng: &mut Rng, length_max: usize) -> Bytes {
-    (0..rng.usize(..=length_max)).map(|_| rng.u8(..)).collect()
-}
-
-/// Changes, removes or inserts a few bytes.
-pub fn damaged(rng: &mut Rng, bytes: &[u8]) -> Bytes {
-    let mut bytes = bytes.to_vec();
-    for _ in 0..rng.usize(1..4) {
-        let start = rng.usize(..=bytes.len());
-        let end = bytes.len().min(start + rng.usize(..3));
-        bytes.splice(start..end, random_bytes(rng, 2));
-    }
-    bytes.into()
-}
-
-/// Feeds `body` in random pieces, and returns the messages found before its end or the first error.
-pub fn split(rng: &mut Rng, splitter: &mut impl Splitter, mut body: Bytes) -> (Vec<Bytes>, Option<Status>) {
-    let (mut messages, piece_bytes_max) = (Vec::new(), 1 << rng.u32(..12));
-    loop {
-        match splitter.next_message() {
-            Ok(Some(message)) => messages.push(message),
-            Ok(None) if body.is_empty() => return (messages, None),
-            Ok(None) => splitter.push(body.split_to(rng.usize(..=piece_bytes_max).min(body.len()))),
-            Err(status) => return (messages, Some(status)),
-        }
-    }
-}
 
 fn framed_messages(rng: &mut Rng) -> (Vec<Bytes>, Bytes) {
     let mut body = BytesMut::new();
@@ -64,23 +37,7 @@ fn messages_come_out_whole_however_the_stream_is_cut() {
     for seed in 0..2000 {
         let rng = &mut Rng::with_seed(seed);
         let (messages, body) = framed_messages(rng);
-        let mut deframer = Deframer::new(300);
-        assert_eq!(split(rng, &mut deframer, body), (messages, None), "seed {seed}");
-        assert_eq!(deframer.held_bytes(), 0, "seed {seed}");
-    }
-}
-
-#[test]
-fn a_damaged_stream_reads_the_same_however_it_is_cut() {
-    for seed in 0..2000 {
-        let rng = &mut Rng::with_seed(seed);
-        let (_, body) = framed_messages(rng);
-        let body = damaged(rng, &body);
-        let mut deframer = Deframer::new(200);
-        let (messages, failure) = split(rng, &mut deframer, body.clone());
-        assert!(messages.iter().all(|message| message.len() <= 200), "seed {seed}");
-        assert!(failure.is_some() || deframer.held_bytes() < PREFIX_BYTES + 200, "seed {seed}");
-        assert_eq!(split(rng, &mut Deframer::new(200), body), (messages, failure), "seed {seed}");
+        assert_eq!(split(Deframer::new(300), pieces(&body)), (messages, Ok(0)), "seed {seed}");
     }
 }
 

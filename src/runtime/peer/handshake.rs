@@ -139,27 +139,12 @@ impl Wire {
     }
 
     pub fn say(&mut self, word: &impl Serialize) -> anyhow::Result<()> {
-        let body = serde_json::to_vec(word)?;
-        let bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &(body.len() as u32).to_le_bytes(), &body].concat();
+        let bytes = encode_word(word)?;
         Ok(self.with_stream(|stream| stream.write_all(&bytes).and_then(|()| stream.flush()))?)
     }
 
     pub fn hear<T: DeserializeOwned>(&mut self) -> anyhow::Result<T> {
-        self.with_stream(|stream| {
-            let mut fields = [[0; 4]; 3];
-            stream.read_exact(fields.as_flattened_mut()).context("the connection ended before the handshake")?;
-            let [magic, version, length] = fields;
-            let (version, length) = (u32::from_le_bytes(version), u32::from_le_bytes(length) as usize);
-            ensure!(magic == MAGIC, "the other end is not a Flotilla member, or differs in whether it uses TLS");
-            ensure!(
-                version == VERSION,
-                "the other end speaks peer protocol {version}, and this build speaks {VERSION}"
-            );
-            ensure!(length <= WORD_BYTES_MAX, "a handshake of {length} bytes is too large");
-            let mut body = vec![0; length];
-            stream.read_exact(&mut body)?;
-            serde_json::from_slice(&body).map_err(|error| anyhow!("the handshake is malformed: {error}"))
-        })
+        self.with_stream(|stream| read_word(stream))
     }
 
     fn with_stream<T>(&mut self, action: impl FnOnce(&mut dyn Blocking) -> T) -> T {
@@ -184,6 +169,24 @@ impl Wire {
             }
         })
     }
+}
+
+pub(super) fn encode_word(word: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let body = serde_json::to_vec(word)?;
+    Ok([&MAGIC[..], &VERSION.to_le_bytes(), &(body.len() as u32).to_le_bytes(), &body].concat())
+}
+
+pub(super) fn read_word<T: DeserializeOwned>(stream: &mut dyn Read) -> anyhow::Result<T> {
+    let mut fields = [[0; 4]; 3];
+    stream.read_exact(fields.as_flattened_mut()).context("the connection ended before the handshake")?;
+    let [magic, version, length] = fields;
+    let (version, length) = (u32::from_le_bytes(version), u32::from_le_bytes(length) as usize);
+    ensure!(magic == MAGIC, "the other end is not a Flotilla member, or differs in whether it uses TLS");
+    ensure!(version == VERSION, "the other end speaks peer protocol {version}, and this build speaks {VERSION}");
+    ensure!(length <= WORD_BYTES_MAX, "a handshake of {length} bytes is too large");
+    let mut body = vec![0; length];
+    stream.read_exact(&mut body)?;
+    serde_json::from_slice(&body).map_err(|error| anyhow!("the handshake is malformed: {error}"))
 }
 
 trait Blocking: Read + Write {}

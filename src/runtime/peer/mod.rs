@@ -2,6 +2,8 @@
 
 mod book;
 mod frames;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gate;
 mod handshake;
 mod join;

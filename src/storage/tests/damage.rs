@@ -160,19 +160,3 @@ fn a_newer_format_is_refused_in_every_kind_of_file() {
         assert_eq!((error.path, error.fault), (path, Fault::NewerFormat(FORMAT_VERSION + 1)));
     }
 }
-
-#[test]
-fn garbage_behind_a_valid_checksum_never_panics() {
-    let (mut shard, mut rng) = (stopped_shard(), Rng::with_seed(1));
-    let paths = [shard.paths_ending(".wal").remove(0), shard.paths_ending(".checkpoint").remove(0)];
-    let mut refused_count = 0;
-    for _ in 0..600 {
-        let (mut disk, path) = (shard.disk.clone(), &paths[rng.usize(..2)]);
-        let (offset, bytes) = rng.choice(frames(shard.disk.contents(path))).unwrap();
-        // Tags are at a payload's start, and heads at its end.
-        let within = if rng.bool() { HEADER_BYTES + rng.usize(..4) } else { bytes - rng.usize(1..100.min(bytes)) };
-        rewrite(disk.contents(path), (offset, bytes), |frame| frame[within] = rng.u8(..));
-        refused_count += usize::from(Harness::open(&mut disk, Limits::tiny()).is_err());
-    }
-    assert!(refused_count > 100);
-}

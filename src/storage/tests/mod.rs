@@ -2,5 +2,6 @@
 
 mod crashes;
 mod damage;
-mod harness;
 mod stories;
+
+use super::harness;

@@ -1,5 +1,7 @@
 //! The JSON gateway: the same methods as gRPC, with each message turned to or from JSON by its descriptor.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod json;
 mod splitter;
 #[cfg(test)]

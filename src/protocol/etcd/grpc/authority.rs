@@ -14,13 +14,13 @@ const PREFACE_BYTES: usize = 24;
 const FRAME_HEAD_BYTES: usize = 9;
 /// HTTP/2's default, which we never raise.
 const FRAME_PAYLOAD_BYTES_MAX: usize = 16 << 10;
-const HEADERS_FRAME: u8 = 1;
+pub(super) const HEADERS_FRAME: u8 = 1;
 const PADDED_OR_PRIORITY_FLAGS: u8 = 0x28;
 
 /// HPACK's "add a field with this name to the table", for two names of equal length: so both ends' tables go on
 /// evicting in step.
-const NEW_AUTHORITY: u8 = 0x40 | 1;
-const NEW_USER_AGENT: u8 = 0x40 | 58;
+pub(super) const NEW_AUTHORITY: u8 = 0x40 | 1;
+pub(super) const NEW_USER_AGENT: u8 = 0x40 | 58;
 
 /// How the values start, as text and in HPACK's Huffman code.
 const BAD_STARTS: [(&[u8], &[u8]); 3] =
@@ -119,43 +119,15 @@ fn after_integer(bytes: &[u8]) -> Option<&[u8]> {
 
 #[cfg(test)]
 mod tests {
-    use std::task::Waker;
-
-    use fastrand::Rng;
-
     use super::*;
-    use crate::protocol::etcd::tests::damaged;
-
-    fn opening(name: u8, authorities: &[&str]) -> Vec<u8> {
-        let mut bytes = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0".to_vec();
-        for authority in authorities {
-            let block = [b"\x83\x86\x45\x02/a", &[name, authority.len() as u8][..], authority.as_bytes()].concat();
-            bytes.extend([0, 0, block.len() as u8, HEADERS_FRAME, 4, 0, 0, 0, 1].iter().chain(&block));
-        }
-        bytes
-    }
-
-    fn read_in_pieces(rng: &mut Rng, mut input: &[u8]) -> Vec<u8> {
-        let (mut mender, mut output) = (AuthorityMender::default(), Vec::new());
-        loop {
-            let mut piece = vec![0; rng.usize(1..60)];
-            match mender.poll_read(Pin::new(&mut input), &mut Context::from_waker(Waker::noop()), &mut piece) {
-                Poll::Ready(Ok(count @ 1..)) => output.extend(&piece[..count]),
-                _ => return output,
-            }
-        }
-    }
+    use crate::protocol::etcd::grpc::fuzzing::{mend, opening};
 
     #[test]
     fn only_a_bad_authority_is_renamed_however_the_stream_is_cut() {
         let (bad, good) = (["http://host:2379", "#initially=[host:2379]"], ["http:2379", "host"]);
-        for seed in 0..2000 {
-            let rng = &mut Rng::with_seed(seed);
-            assert_eq!(read_in_pieces(rng, &opening(NEW_AUTHORITY, &bad)), opening(NEW_USER_AGENT, &bad));
-            assert_eq!(read_in_pieces(rng, &opening(NEW_AUTHORITY, &good)), opening(NEW_AUTHORITY, &good));
-            let input = damaged(rng, &opening(NEW_AUTHORITY, &bad));
-            let mut changes = input.iter().zip(read_in_pieces(rng, &input)).filter(|(before, after)| *before != after);
-            assert!(changes.all(|change| change == (&NEW_AUTHORITY, NEW_USER_AGENT)), "seed {seed}");
+        for piece_bytes in 1..120 {
+            assert_eq!(mend(&opening(NEW_AUTHORITY, &bad), piece_bytes), opening(NEW_USER_AGENT, &bad));
+            assert_eq!(mend(&opening(NEW_AUTHORITY, &good), piece_bytes), opening(NEW_AUTHORITY, &good));
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod authority;
 mod connection;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod responder;
 mod socket;
 mod streams;

@@ -11,12 +11,10 @@ use crate::api::{
     ClusterId, Error, Header, KeyValue, LeaseId, MemberId, OpResult, RangeResult, Request, Revision, Stamp,
     TXN_DEPTH_MAX, Term,
 };
+use crate::fuzzing::{damaged, random_bytes};
 use crate::protocol::etcd::inbound::charged;
-use crate::protocol::etcd::methods::{Handler, METHODS};
 use crate::protocol::etcd::outbound::Fields;
 use crate::protocol::etcd::proto::{self, request_op};
-use crate::protocol::etcd::status::Code;
-use crate::protocol::etcd::tests::{damaged, random_bytes};
 
 /// Of every length that a varint has, 0 and negative ones too.
 fn random_number(rng: &mut Rng) -> i64 {
@@ -80,19 +78,19 @@ fn a_request_keeps_its_share_of_the_budget_until_it_is_dropped() {
 }
 
 #[test]
-fn damaged_requests_are_refused_as_the_clients_fault() {
+fn a_damaged_transaction_that_prost_refuses_is_refused() {
     let valid = nested(3).encode_to_vec();
     for seed in 0..2000 {
         let message = damaged(&mut Rng::with_seed(seed), &valid);
         if kv::txn(message.clone()).is_ok() {
-            assert!(proto::TxnRequest::decode(message.clone()).is_ok(), "seed {seed}");
-        }
-        for method in METHODS {
-            if let Handler::Direct(translation) = method.handler
-                && let Err(status) = (translation.parse)(message.clone())
-            {
-                assert!(matches!(status.code, Code::Internal | Code::InvalidArgument), "seed {seed}: {status:?}");
-            }
+            proto::TxnRequest::decode(message.clone()).unwrap_or_else(|error| panic!("{message:x}: {error}"));
         }
     }
+}
+
+#[test]
+fn an_operation_that_is_a_transaction_and_a_put_is_refused() {
+    // The transaction is one byte that is no protobuf.
+    let message = b"\x12\x08\x22\x01\xff\x12\x03\x0a\x01k";
+    assert_eq!(kv::txn(message[..].into()), Err(Error::Malformed.into()));
 }

@@ -1,0 +1,3 @@
+#![no_main]
+
+flotilla_fuzz::fuzz!(flotilla::runtime::fuzzing::MESSAGES);
