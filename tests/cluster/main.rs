@@ -11,6 +11,7 @@ mod damage;
 mod fixtures;
 mod inspection;
 mod membership;
+mod memory_cap;
 mod overload;
 mod quota;
 mod service;
