@@ -29,7 +29,12 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Contents, BackupError> {
     let mut contents = Contents { revision, compacted, shard_count, is_auth_enabled, ..Contents::default() };
     loop {
         match read_section(&mut body, &mut bytes)? {
-            section::AUTH => decode::<Vec<AuthChange>>(&bytes)?.iter().for_each(|change| contents.auth.apply(change)),
+            section::AUTH => {
+                for change in decode::<Vec<AuthChange>>(&bytes)? {
+                    ensure(!matches!(change, AuthChange::Enable(_)), "it holds a key that signs tokens")?;
+                    contents.auth.apply(&change);
+                }
+            }
             section::LEASES => {
                 contents
                     .leases

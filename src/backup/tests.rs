@@ -10,7 +10,7 @@ use crate::api::*;
 use crate::mvcc::fixture::{Generator, Store, put};
 use crate::mvcc::{Partition, Replica};
 use crate::node::fuzzing::{SIGNING_KEY, example_meta};
-use crate::types::{Caller, ShardId};
+use crate::types::{Caller, Encode, ShardId};
 
 struct Serving<'a>(&'a Store);
 
@@ -164,6 +164,20 @@ fn a_change_that_is_listed_twice_is_refused() {
     let mut contents = read_bytes(&back_up(&mut store, |_| {}).unwrap()).unwrap();
     contents.versions.extend_from_within(..);
     assert!(matches!(contents.checked(), Err(BackupError::Damaged("it holds a change twice"))));
+}
+
+#[test]
+fn a_backup_cannot_bring_its_own_signing_key() {
+    let mut file = back_up(&mut Store::new(1), |_| {}).unwrap();
+    let changes = example_meta(Revision(0)).auth.to_changes().encode();
+    let mut section = [format::section::AUTH, changes.len() as u32].map(u32::to_le_bytes).concat();
+    section.extend(changes);
+    let head_end = Writer::new(Revision::FIRST, Default::default()).next_chunk(&Store::new(1)).unwrap().unwrap().len();
+    let padding = vec![0; section.len().next_multiple_of(512) - section.len()];
+    file.splice(head_end..head_end, section);
+    file.extend(padding);
+    reseal(&mut file);
+    assert!(matches!(read_bytes(&file), Err(BackupError::Damaged("it holds a key that signs tokens"))));
 }
 
 #[test]
