@@ -192,6 +192,18 @@ impl Op {
         }
     }
 
+    /// True if it may look at more keys than it names.
+    pub fn has_wide_span(&self) -> bool {
+        match self {
+            Self::Range(Range { span, .. }) | Self::Delete(Delete { span, .. }) => !span.is_single_key(),
+            Self::Txn(txn) => {
+                txn.compare.iter().any(|compare| !compare.span.is_single_key())
+                    || txn.success.iter().chain(&txn.failure).any(Self::has_wide_span)
+            }
+            Self::Put(_) | Self::Add(_) => false,
+        }
+    }
+
     /// True if some path through it stores a value.
     pub fn may_store(&self) -> bool {
         match self {

@@ -49,6 +49,11 @@ impl Scan {
         self.revision
     }
 
+    /// Forgets what it has read, and so frees that memory.
+    pub fn rewind(&mut self) {
+        self.progress = Progress::new(&self.range);
+    }
+
     /// Visits about `budget` keys, and returns the result once it is complete.
     pub fn step<P: Deref<Target = Partition>>(
         &mut self,

@@ -31,6 +31,24 @@ impl From<Request> for Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u64);
 
+/// Whoever takes turns as one: a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId(pub u32);
+
+impl Ticket {
+    pub fn new(client: ClientId, number: u32) -> Self {
+        Self(u64::from(client.0) << u32::BITS | u64::from(number))
+    }
+
+    pub fn client(self) -> ClientId {
+        ClientId((self.0 >> u32::BITS) as u32)
+    }
+
+    pub fn number(self) -> u32 {
+        self.0 as u32
+    }
+}
+
 #[derive(Debug)]
 pub enum Output {
     Reply {

@@ -25,7 +25,7 @@ mod turn;
 
 pub use exposure::Pinned;
 pub use image::{Image, found};
-pub use io::{Call, Halt, Output, Ticket};
+pub use io::{Call, ClientId, Halt, Output, Ticket};
 pub use message::{Lane, PeerMessage};
 pub use salvage::{Salvage, SalvageError, salvage};
 pub use settings::{AutoCompaction, Host, Identity, Limits, Settings};

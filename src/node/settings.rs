@@ -83,7 +83,7 @@ impl Settings {
 pub struct Limits {
     /// Requests that one core holds unanswered. More are refused.
     pub calls_per_core_max: usize,
-    /// Ranges and hashes that one core has yet to finish in steps. More are refused.
+    /// Long ranges and hashes that wait for their turn on one core. Past it, a client may add only its first.
     pub jobs_per_core_max: usize,
     /// A batch takes no further record once it is this large.
     pub batch_bytes_max: usize,

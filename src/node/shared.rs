@@ -134,6 +134,11 @@ impl Node {
         &self.settings
     }
 
+    /// Has the core's driver take a turn soon. Any thread may call it.
+    pub fn wake(&self, core: usize) {
+        self.host.wake(core);
+    }
+
     pub fn primary(&self) -> Option<MemberId> {
         self.standing.lock().primary.map(|primary| primary.member)
     }

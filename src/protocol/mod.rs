@@ -3,16 +3,16 @@
 pub mod etcd;
 pub mod native;
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::future::{Either, select};
-use futures::{AsyncRead, AsyncReadExt, AsyncWrite};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 
-use crate::service::Service;
+use crate::service::{Service, TAB_STEP_BYTES};
 use crate::types::Caller;
 
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,44 +28,54 @@ where
     else {
         return;
     };
-    let stream = Rewound { first, replayed: 0, stream };
+    let (stream, host) = (Rationed { first, replayed: 0, stream, service: service.clone() }, service.clone());
     // Boxed, so that a connection takes only the memory of its own protocol.
-    match &first {
-        crate::native::MAGIC if !is_for_pages_only => drop(Box::pin(native::serve(service, stream, certificate)).await),
-        HTTP2_PREFACE_START if !is_for_pages_only => Box::pin(etcd::serve_grpc(service, stream, certificate)).await,
-        _ => Box::pin(etcd::serve_http(service, stream, is_for_pages_only)).await,
-    }
+    let connection = match &first {
+        crate::native::MAGIC if !is_for_pages_only => native::serve(host, stream, certificate).map(drop).boxed_local(),
+        HTTP2_PREFACE_START if !is_for_pages_only => etcd::serve_grpc(host, stream, certificate).boxed_local(),
+        _ => etcd::serve_http(host, stream, is_for_pages_only).boxed_local(),
+    };
+    service.turns().attend(connection).await;
 }
 
-/// A stream with the bytes that were read from it put back.
-struct Rewound<S> {
+/// A stream with the bytes that were read from it put back. It moves only so many in one turn.
+struct Rationed<S> {
     first: [u8; 4],
     replayed: usize,
     stream: S,
+    service: Rc<Service>,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Rewound<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        if self.replayed == self.first.len() {
-            return Pin::new(&mut self.stream).poll_read(context, buffer);
+/// How many of the `wanted` bytes may move. With none `allowed` in this turn, the task asks for another.
+fn poll_ration(context: &Context<'_>, wanted: usize, allowed: usize) -> Poll<usize> {
+    if allowed == 0 {
+        context.waker().wake_by_ref();
+        return Poll::Pending;
+    }
+    Poll::Ready(wanted.min(allowed))
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let Self { first, replayed, stream, service } = self.get_mut();
+        if *replayed < first.len() {
+            let count = io::Read::read(&mut &first[*replayed..], buffer)?;
+            *replayed += count;
+            return Poll::Ready(Ok(count));
         }
-        let count = io::Read::read(&mut &self.first[self.replayed..], buffer)?;
-        self.replayed += count;
-        Poll::Ready(Ok(count))
+        let turns = service.turns();
+        let allowed = turns.readable_bytes(if service.is_memory_short() { TAB_STEP_BYTES } else { usize::MAX });
+        let length = ready!(poll_ration(context, buffer.len(), allowed));
+        Pin::new(stream).poll_read(context, &mut buffer[..length]).map_ok(|count| turns.note_read(count))
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Rewound<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let Self { stream, service, .. } = self.get_mut();
+        let turns = service.turns();
+        let length = ready!(poll_ration(context, bytes.len(), turns.writable_bytes()));
+        Pin::new(stream).poll_write(context, &bytes[..length]).map_ok(|count| turns.note_written(count))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

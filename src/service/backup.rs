@@ -46,7 +46,7 @@ impl Service {
         }
         let pinned = self.node().pin().ok_or(Error::NoPrimary)?;
         pinned.meta.auth.authorize_root(caller, unix_seconds())?;
-        let permit = self.reserve_reply(RESERVED_BYTES)?;
+        let permit = self.shared.reserve_reply(RESERVED_BYTES)?;
         Ok(Backup {
             writer: Writer::new(pinned.position.revision, pinned.meta.clone()),
             pin: StreamPin::new(self, Some(pinned)),

@@ -4,43 +4,54 @@
 //! [`Service::turn`] for all that arrived together, so that they share a log write and their replies leave together.
 
 mod backup;
+mod claims;
 mod limits;
 mod passwords;
 mod pending;
 mod pin;
 mod range_stream;
+mod scribe;
+mod turns;
 mod waiting;
 mod watch;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
+use foldhash::HashMap;
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use slab::Slab;
 
-pub use limits::{Limits, Permit};
+pub use claims::{Claim, is_bulky};
+pub use limits::{Limits, Permit, TAB_STEP_BYTES, Tab};
 pub use pending::ReplySink;
+pub use turns::Turns;
 pub use waiting::Wait;
 pub use watch::WatchStream;
 
-use self::limits::Budget;
+use self::limits::{Budget, Tabs};
 use self::passwords::{Hasher, has_password_work};
 use self::pending::{Arrived, Label, Pending, Slot};
+use self::scribe::{Commissions, Scribe};
 use self::waiting::Waiters;
 use self::watch::Watches;
-use crate::api::{Error, Outcome};
+use crate::api::{Error, Outcome, Request};
 use crate::metrics::{Load, Metrics};
 use crate::mvcc::Replica;
-use crate::node::{Call, Core, GROUP_CALLS_MAX, Node, Output, Ticket};
+use crate::node::{Call, ClientId, Core, GROUP_CALLS_MAX, Node, Output, Ticket};
 use crate::types::Moment;
 use crate::watch::Hub;
 
 /// How many election timeouts without a primary end the streams that require one.
 const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
+
+/// A reply above this size leaves an eighth of the budget to smaller ones, unless it needs that part too.
+const MODEST_REPLY_BYTES_MAX: usize = 2 << 20;
 
 /// What the services of all cores share.
 pub struct Shared {
@@ -49,16 +60,24 @@ pub struct Shared {
     started: Instant,
     request_budget: Arc<Budget>,
     reply_budget: Arc<Budget>,
+    stream_budget: Arc<Budget>,
+    tabs: Arc<Tabs>,
     hasher: Hasher,
+    /// By core.
+    scribes: Vec<Scribe>,
 }
 
 impl Shared {
     pub fn new(node: Arc<Node>, limits: Limits) -> io::Result<Self> {
+        let scribes = (0..node.identity().core_count).map(|core| Scribe::start(node.clone(), core));
         Ok(Self {
+            scribes: scribes.collect::<Result<_, _>>()?,
             node,
             started: Instant::now(),
             request_budget: Budget::new(limits.request_budget_bytes),
             reply_budget: Budget::new(limits.reply_budget_bytes),
+            stream_budget: Budget::new(limits.stream_budget_bytes),
+            tabs: Tabs::new(limits.connection_budget_bytes),
             hasher: Hasher::start()?,
             limits,
         })
@@ -72,6 +91,14 @@ impl Shared {
     pub fn node(&self) -> &Arc<Node> {
         &self.node
     }
+
+    /// Room for a large reply, to be held until it is written.
+    pub fn reserve_reply(&self, bytes: usize) -> Result<Permit, Error> {
+        let budget_bytes = self.limits.reply_budget_bytes;
+        let rest_bytes = budget_bytes.checked_sub(bytes).ok_or(Error::ResponseTooLarge)?;
+        let spare_bytes = if bytes > MODEST_REPLY_BYTES_MAX { (budget_bytes / 8).min(rest_bytes / 2) } else { 0 };
+        self.reply_budget.take(bytes, spare_bytes).ok_or(Error::TooManyRequests)
+    }
 }
 
 /// The wall clock, which only the lifetime of login tokens depends on.
@@ -83,13 +110,21 @@ pub fn unix_seconds() -> u64 {
 pub type Spawner = Box<dyn Fn(LocalBoxFuture<'static, ()>)>;
 
 pub struct Service {
+    this: Weak<Self>,
     shared: Arc<Shared>,
+    /// Of its core.
+    index: usize,
     core: RefCell<Core>,
     watches: RefCell<Watches>,
     /// Submitted, and waiting for a few more to be prepared with.
     arrived: RefCell<Vec<Arrived>>,
     /// By ticket.
     pending: RefCell<Slab<Pending>>,
+    turns: Turns,
+    claimed_bytes: RefCell<HashMap<ClientId, usize>>,
+    /// The clients whose ranges are to be held back or let go, which the engine has yet to be told.
+    holds: RefCell<Vec<(ClientId, bool)>>,
+    commissions: Commissions,
     /// Advanced at every turn.
     sleepers: Rc<Waiters>,
     /// Advanced only while the node serves.
@@ -110,7 +145,7 @@ impl Service {
     pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
         if has_password_work(&call.request) {
             let (service, sink) = (self.clone(), sink.clone());
-            self.spawn(async move { sink.deliver(tag, service.call_with_password(call).await) });
+            self.spawn(async move { sink.deliver(tag, service.call_with_password(call).await, None) });
         } else {
             self.submit_to_engine(call, sink, tag);
         }
@@ -118,6 +153,11 @@ impl Service {
 
     /// Submits before it is polled. Dropping the future only discards the answer.
     pub fn call(self: &Rc<Self>, call: Call) -> impl Future<Output = Outcome> + use<> {
+        self.call_claiming(call).map(|(outcome, _)| outcome)
+    }
+
+    /// For a caller that may not encode the result at once.
+    pub fn call_claiming(self: &Rc<Self>, call: Call) -> impl Future<Output = (Outcome, Option<Box<Claim>>)> + use<> {
         let slot = Rc::<Slot>::default();
         self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
         std::future::poll_fn(move |context| slot.poll(context))
@@ -135,17 +175,29 @@ impl Service {
 
     /// Room for a large request, to be held while it is buffered.
     pub fn reserve_request(&self, bytes: usize) -> Result<Permit, Error> {
-        self.shared.request_budget.take(bytes).ok_or(Error::TooManyRequests)
+        self.shared.request_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
     }
 
-    /// Room for a large encoded reply, to be held until it is written.
-    pub fn reserve_reply(&self, bytes: usize) -> Result<Permit, Error> {
-        let could_fit = bytes <= self.limits().reply_budget_bytes;
-        self.shared.reply_budget.take(bytes).ok_or(if could_fit {
-            Error::TooManyRequests
-        } else {
-            Error::ResponseTooLarge
-        })
+    /// Room for a stream, to be held while it is open.
+    pub fn reserve_stream(&self, bytes: usize) -> Result<Permit, Error> {
+        self.shared.stream_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
+    }
+
+    /// For a connection to say what it holds besides.
+    pub fn open_tab(&self) -> Tab {
+        self.shared.tabs.open()
+    }
+
+    pub fn is_memory_short(&self) -> bool {
+        self.shared.tabs.is_short()
+    }
+
+    pub fn turns(&self) -> &Turns {
+        &self.turns
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
@@ -171,13 +223,15 @@ impl Service {
     async fn call_engine(&self, call: Call) -> Outcome {
         let slot = Rc::<Slot>::default();
         self.submit_to_engine(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
-        std::future::poll_fn(|context| slot.poll(context)).await
+        std::future::poll_fn(|context| slot.poll(context)).await.0
     }
 
     fn submit_to_engine(&self, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
         let mut arrived = self.arrived.borrow_mut();
-        arrived.push(Arrived { call, sink: sink.clone(), tag });
-        let is_full = arrived.len() >= GROUP_CALLS_MAX;
+        // One that may take long ends its group, so that its client's turn can end after it.
+        let may_be_long = matches!(&call.request, Request::Kv(op) if op.has_wide_span());
+        arrived.push(Arrived { call, client: self.turns.client(), sink: sink.clone(), tag });
+        let is_full = may_be_long || arrived.len() >= GROUP_CALLS_MAX;
         drop(arrived);
         self.wake_driver();
         if is_full {
@@ -194,17 +248,23 @@ impl Service {
         }
         self.was_called.set(true);
         let (mut core, mut pending, now) = (self.core.borrow_mut(), self.pending.borrow_mut(), self.now());
+        self.turns.note_requests(now);
+        self.pass_on_holds(&mut core);
         core.prepare(arrived, |arrived| &arrived.call.request);
-        for Arrived { call, sink, tag } in arrived.drain(..) {
+        for Arrived { call, client, sink, tag } in arrived.drain(..) {
             let (place, label) = (pending.vacant_entry(), Label::of(&call.request));
-            match core.submit(now, Ticket(place.key() as u64), call) {
+            match core.submit(now, Ticket::new(client, place.key() as u32), call) {
                 None => _ = place.insert(Pending { sink, tag, since: now, label }),
-                Some(outcome) => {
-                    self.metrics.count_answer(&outcome);
-                    sink.deliver(tag, outcome);
-                }
+                Some(outcome) => self.deliver(client, outcome, &*sink, tag),
             }
         }
+    }
+
+    #[inline]
+    fn deliver(&self, client: ClientId, mut outcome: Outcome, sink: &dyn ReplySink, tag: u64) {
+        let claim = self.claim(client, &mut outcome);
+        self.metrics.count_answer(&outcome);
+        sink.deliver(tag, outcome, claim);
     }
 
     fn wake_driver(&self) {
@@ -217,11 +277,17 @@ impl Service {
 /// For the runtime.
 impl Service {
     pub fn new(shared: Arc<Shared>, core: Core, hub: Hub, metrics: Metrics, spawner: Spawner) -> Rc<Self> {
-        Rc::new(Self {
+        Rc::new_cyclic(|this| Self {
+            this: this.clone(),
+            index: core.index(),
             core: RefCell::new(core),
             watches: RefCell::new(Watches::new(hub)),
             arrived: RefCell::default(),
             pending: RefCell::default(),
+            turns: Turns::default(),
+            claimed_bytes: RefCell::default(),
+            holds: RefCell::default(),
+            commissions: Commissions::default(),
             sleepers: Rc::default(),
             serving: Rc::default(),
             orphaned: Rc::default(),
@@ -255,6 +321,8 @@ impl Service {
         let core_has_more = {
             let mut core = self.core.borrow_mut();
             input(&mut core);
+            self.pass_on_holds(&mut core);
+            core.hold_long_ranges(self.collect_from_scribe());
             // A new watch is followed before the engine looks at the frontier, so no later move of it goes unnoticed.
             core.follow(self.watches.borrow().hub.cursor());
             core.poll(now, outputs)
@@ -288,15 +356,14 @@ impl Service {
     }
 
     fn answer(&self, now: Moment, ticket: Ticket, outcome: Outcome) {
-        let Pending { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.0 as usize);
+        let Pending { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.number() as usize);
         let took = now - since;
         if took > self.limits().slow_request {
             self.metrics.slow_requests.inc();
             let error = outcome.as_ref().err().map(tracing::field::display);
             tracing::warn!(request = %label, ?took, error, "a request was slow");
         }
-        self.metrics.count_answer(&outcome);
-        sink.deliver(tag, outcome);
+        self.deliver(ticket.client(), outcome, &*sink, tag);
     }
 
     fn end_waits(&self, now: Moment) {

@@ -5,20 +5,22 @@ use std::fmt;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
+use super::Claim;
 use crate::api::{LeaseRequest, Op, Outcome, Request};
-use crate::node::Call;
+use crate::node::{Call, ClientId};
 use crate::types::Moment;
 
 const KEY_PREFIX_BYTES: usize = 46;
 
 /// Where a protocol takes its answers.
 pub trait ReplySink {
-    /// May be called inside any `submit`, and must not call back into the service.
-    fn deliver(&self, tag: u64, outcome: Outcome);
+    /// May be called inside any `submit`, and must submit nothing. A result of many keys comes with a claim.
+    fn deliver(&self, tag: u64, outcome: Outcome, claim: Option<Box<Claim>>);
 }
 
 pub(super) struct Arrived {
     pub call: Call,
+    pub client: ClientId,
     pub sink: Rc<dyn ReplySink>,
     pub tag: u64,
 }
@@ -74,14 +76,14 @@ impl fmt::Display for Label {
 /// The sink of a single call.
 #[derive(Default)]
 pub(super) struct Slot {
-    outcome: Cell<Option<Outcome>>,
+    outcome: Cell<Option<(Outcome, Option<Box<Claim>>)>>,
     waker: Cell<Option<Waker>>,
 }
 
 impl Slot {
-    pub fn poll(&self, context: &Context<'_>) -> Poll<Outcome> {
-        if let Some(outcome) = self.outcome.take() {
-            return Poll::Ready(outcome);
+    pub fn poll(&self, context: &Context<'_>) -> Poll<(Outcome, Option<Box<Claim>>)> {
+        if let Some(delivered) = self.outcome.take() {
+            return Poll::Ready(delivered);
         }
         self.waker.set(Some(context.waker().clone()));
         Poll::Pending
@@ -89,8 +91,8 @@ impl Slot {
 }
 
 impl ReplySink for Slot {
-    fn deliver(&self, _tag: u64, outcome: Outcome) {
-        self.outcome.set(Some(outcome));
+    fn deliver(&self, _tag: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
+        self.outcome.set(Some((outcome, claim)));
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

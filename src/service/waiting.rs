@@ -8,36 +8,36 @@ use std::task::{Context, Poll, Waker};
 
 use crate::types::Moment;
 
-/// Tasks that wait for a rising number, which is the time, to reach their own.
+/// Tasks that wait for a rising number, such as the time, to reach their own.
 #[derive(Default)]
-pub(super) struct Waiters {
-    reached: Cell<Moment>,
+pub(super) struct Waiters<N = Moment> {
+    reached: Cell<N>,
     serial: Cell<u64>,
-    wakers: RefCell<BTreeMap<(Moment, u64), Waker>>,
+    wakers: RefCell<BTreeMap<(N, u64), Waker>>,
 }
 
-impl Waiters {
-    /// Ready once [`Waiters::advance`] has been given `moment` or a later one.
-    pub fn until(self: &Rc<Self>, moment: Moment) -> Wait {
-        Wait { waiters: self.clone(), key: (moment, self.serial.replace(self.serial.get() + 1)) }
+impl<N: Copy + Ord> Waiters<N> {
+    /// Ready once [`Waiters::advance`] has been given `number` or a higher one.
+    pub fn until(self: &Rc<Self>, number: N) -> Wait<N> {
+        Wait { waiters: self.clone(), key: (number, self.serial.replace(self.serial.get() + 1)) }
     }
 
-    pub fn advance(&self, now: Moment) {
-        self.reached.set(now);
+    pub fn advance(&self, reached: N) {
+        self.reached.set(reached);
         let mut wakers = self.wakers.borrow_mut();
-        while let Some(first) = wakers.first_entry().filter(|first| first.key().0 <= now) {
+        while let Some(first) = wakers.first_entry().filter(|first| first.key().0 <= reached) {
             first.remove().wake();
         }
     }
 }
 
 #[must_use]
-pub struct Wait {
-    waiters: Rc<Waiters>,
-    key: (Moment, u64),
+pub struct Wait<N: Copy + Ord = Moment> {
+    waiters: Rc<Waiters<N>>,
+    key: (N, u64),
 }
 
-impl Future for Wait {
+impl<N: Copy + Ord> Future for Wait<N> {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
@@ -53,7 +53,7 @@ impl Future for Wait {
     }
 }
 
-impl Drop for Wait {
+impl<N: Copy + Ord> Drop for Wait<N> {
     fn drop(&mut self) {
         self.waiters.wakers.borrow_mut().remove(&self.key);
     }

@@ -1,13 +1,15 @@
 //! Clients that are too many, too slow or too greedy harm nobody else.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 
-use flotilla::api::{Op, Put, Range, Request};
+use flotilla::api::{Op, OpResult, Put, Range, Reply, Request, Response, Span, Txn};
 use flotilla::client::Wait;
-use flotilla::native::{put_preface, put_request};
+use flotilla::native::{Deframer, Kind, REPLY_BYTES_MAX, put_preface, put_request};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
+use crate::support::grpc::{DATA, Grpc, HEADERS};
 use crate::support::{Node, PATIENCE, eventually, under_limit, wait_until};
 
 /// A connection that has sent the native preface and then `bytes`.
@@ -76,11 +78,136 @@ fn clients_that_never_read_cost_bounded_memory() {
     let client = node.client();
     client.put("large", vec![7; 1 << 20]).wait().unwrap();
     // Together they ask for 2 GiB.
-    let requests = frame(Op::Range(Range::new(flotilla::api::Span::key("large")))).repeat(512);
+    let requests = frame(Op::Range(Range::new(Span::key("large")))).repeat(512);
     let deaf: Vec<_> = (0..4).map(|_| connect(node.client_address(), &requests)).collect();
     assert!(deaf.iter().all(is_served));
     (0..200).for_each(|_| _ = client.put("small", "").wait().unwrap());
     assert!(node.metric("process_resident_memory_bytes") < 500e6);
+}
+
+/// Enough for a range of them all to take several steps, and to be encoded off the core.
+const STORE_KEYS: usize = 9000;
+const VALUE_BYTES: usize = 400;
+const GREEDY_RANGES: usize = 30;
+
+fn filled_node() -> Node {
+    let node = Node::alone(&["--shards=1", "--max-txn-ops=10000", "--max-request-bytes=8000000"]);
+    let puts = (0..STORE_KEYS).map(|number| Put::new(format!("k{number}"), vec![7; VALUE_BYTES]).into());
+    node.client().execute(Txn { success: puts.collect(), ..Txn::default() }).wait().unwrap();
+    node
+}
+
+/// A polite client's ranges take turns with a greedy one's, so those would be done too, were they not held back.
+fn overtake_the_greedy_ranges(node: &Node) {
+    let client = node.client();
+    for _ in 0..GREEDY_RANGES / 2 {
+        assert_eq!(client.execute(Range::new(Span::prefix("k"))).wait().unwrap().result.kvs.len(), STORE_KEYS);
+    }
+    wait_until("half of them still wait", || node.metric("flotilla_requests_in_flight") >= GREEDY_RANGES as f64 / 2.0);
+}
+
+#[test]
+fn the_ranges_of_a_native_client_that_is_not_reading_wait_and_hold_no_other_back() {
+    let node = filled_node();
+    let ranges = frame(Op::Range(Range::new(Span::prefix("k")))).repeat(GREEDY_RANGES);
+    let mut greedy = connect(node.client_address(), &ranges);
+    overtake_the_greedy_ranges(&node);
+
+    let (mut deframer, mut buffer, mut served) = (Deframer::new(REPLY_BYTES_MAX), vec![0; 1 << 16], 0);
+    greedy.read_exact(&mut [0; flotilla::native::PREFACE_BYTES]).unwrap();
+    while served < GREEDY_RANGES {
+        match deframer.next_frame().map(Result::unwrap) {
+            Some(frame) if frame.kind == Kind::REPLY => {
+                let response = frame.decode::<Reply>().unwrap().response;
+                assert!(matches!(response, Response::Kv(OpResult::Range(range)) if range.kvs.len() == STORE_KEYS));
+                served += 1;
+            }
+            Some(frame) => assert_eq!(frame.kind, Kind::INFO),
+            None => {
+                let length = greedy.read(&mut buffer).unwrap();
+                assert!(length > 0);
+                deframer.push(&buffer[..length]);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_ranges_of_a_grpc_client_that_is_not_reading_wait_and_hold_no_other_back() {
+    let node = filled_node();
+    let mut greedy = Grpc::connect(node.client_address(), 1 << 30);
+    greedy.ask(b"k", b"l", GREEDY_RANGES as u32);
+    overtake_the_greedy_ranges(&node);
+
+    let (mut reply_bytes, mut ended) = (BTreeMap::<u32, usize>::new(), 0);
+    while ended < GREEDY_RANGES {
+        let frame = eventually("a frame comes", || greedy.receive().ok_or(()));
+        if frame.kind == DATA {
+            *reply_bytes.entry(frame.stream).or_default() += frame.payload.len();
+        }
+        ended += usize::from(frame.is_last);
+    }
+    assert!(reply_bytes.values().all(|&bytes| bytes > STORE_KEYS * VALUE_BYTES));
+    assert_eq!(reply_bytes.len(), GREEDY_RANGES);
+}
+
+#[test]
+fn whole_store_ranges_through_the_gateway_all_arrive_whole_or_are_refused() {
+    let node = filled_node();
+    let body = r#"{"key":"aw==","range_end":"bA=="}"#;
+    let request = format!("POST /v3/kv/range HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    let ask = |_| {
+        let mut socket = TcpStream::connect(node.client_address()).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(request.as_bytes()).unwrap();
+        std::thread::spawn(move || std::io::read_to_string(socket).unwrap())
+    };
+    let readers: Vec<_> = (0..10).map(ask).collect();
+    node.client().put("polite", "").wait().unwrap();
+    let texts: Vec<_> = readers.into_iter().map(|reader| reader.join().unwrap()).collect();
+    let is_whole = |text: &String| text.matches("mod_revision").count() == STORE_KEYS;
+    assert!(texts.iter().any(is_whole));
+    assert!(texts.iter().all(|text| is_whole(text) || text.contains("too many requests")));
+}
+
+/// Asks for as many small replies as one connection may leave unread. True if a call is refused instead.
+fn is_refused(deaf: &mut Grpc) -> bool {
+    const CALLS: u32 = 250;
+    deaf.ask(b"small", b"", CALLS);
+    let mut begun = 0;
+    while begun < CALLS {
+        match deaf.receive() {
+            // A reply's trailers wait behind its data, so only a refusal ends a call.
+            Some(frame) if frame.is_last => return true,
+            Some(frame) => begun += u32::from(frame.kind == HEADERS),
+            // The calls may all have been taken just before memory ran short.
+            None => deaf.ask(b"small", b"", 1),
+        }
+    }
+    false
+}
+
+#[test]
+fn small_unread_grpc_replies_are_bounded_over_all_connections() {
+    let node = Node::alone(&["--shards=1"]);
+    let client = node.client();
+    client.put("small", vec![7; 16_000]).wait().unwrap();
+    let mut crowd: Vec<Grpc> = Vec::new();
+    loop {
+        crowd.iter_mut().for_each(Grpc::take_a_byte);
+        crowd.push(Grpc::connect(node.client_address(), 0));
+        if is_refused(crowd.last_mut().unwrap()) {
+            break;
+        }
+        assert!(crowd.len() < 140, "each holds 4 MB, and the limit is 512 MiB at most");
+    }
+    client.put("large", vec![7; 1 << 20]).wait().unwrap();
+    assert_eq!(client.get("large").wait().unwrap().unwrap().value().len(), 1 << 20);
+    let mut polite = Grpc::connect(node.client_address(), 1 << 20);
+    polite.ask(b"small", b"", 1);
+    assert!(!eventually("the reply begins", || polite.receive().ok_or(())).is_last);
+    drop(crowd);
+    wait_until("there is room again", || !is_refused(&mut Grpc::connect(node.client_address(), 0)));
 }
 
 #[test]

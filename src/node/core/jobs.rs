@@ -1,27 +1,52 @@
 //! Reads that may be long. They go in steps at one pinned revision, and give the shards back in between.
+//!
+//! Most end in their first step, which is taken as they arrive. Once a poll has had its share of those, the rest wait
+//! in line, as do those that turn out long. Clients take turns in both lines.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::Core;
-use super::calls::Pending;
-use crate::api::{Error, OpResult, ReplicaHash, Response, Revision};
-use crate::mvcc::{Hasher, Lent, Scan};
-use crate::node::Node;
+use super::calls::{Origin, Pending};
+use super::line::Line;
+use crate::api::{Error, Op, OpResult, ReplicaHash, Response, Revision};
+use crate::mvcc::{self, Hasher, Lent, Scan};
 use crate::node::exposure::{Pin, Pinned};
-use crate::types::ShardId;
+use crate::node::{ClientId, Node};
+use crate::types::{Moment, ShardId};
 
-/// Jobs take steps in turn, this many at a time. That bounds the memory held by unfinished results.
+/// Long jobs take steps in turn, this many at a time. That bounds the memory held by unfinished results.
 const ACTIVE_JOBS_MAX: usize = 4;
+/// First steps may visit as many keys as this many full steps, in a poll and again before the next.
+const FIRST_STEPS_MAX: usize = 8;
 
-pub(super) struct Job {
+#[derive(Default)]
+pub(super) struct Jobs {
+    untried: Line<Job>,
+    long: Line<Job>,
+    active: VecDeque<Job>,
+    first_step_keys: usize,
+    /// The clients whose jobs may not begin, and whether nobody's long ones may.
+    held: BTreeSet<ClientId>,
+    are_long_held: bool,
+    next_sweep: Moment,
+}
+
+struct Job {
     pending: Pending,
     present: Revision,
     work: Work,
+    /// Only a job that has to wait needs it.
+    pin: Option<Pin>,
 }
 
 pub(super) enum Work {
-    /// Most scans end in their first step, and never need the pin.
-    Scan(Box<Scan>, Option<Pin>),
+    Scan(Box<Scan>),
+    /// A read-only transaction over ranges. It is one step, however long.
+    Txn {
+        op: Box<Op>,
+        compacted: Revision,
+    },
     Hash(Box<Hashing>),
 }
 
@@ -34,10 +59,6 @@ pub(super) struct Hashing {
 }
 
 impl Work {
-    pub fn scan(scan: Scan) -> Self {
-        Self::Scan(Box::new(scan), None)
-    }
-
     pub fn hash(node: &Arc<Node>, asked: Revision) -> Result<Self, Error> {
         let pinned = node.pin().ok_or(Error::NoPrimary)?;
         let revision = if asked >= Revision::FIRST { asked } else { pinned.position.revision };
@@ -50,20 +71,33 @@ impl Work {
         let hasher = Hasher::new(revision, pinned.meta.compacted);
         Ok(Self::Hash(Box::new(Hashing { revision, pinned, shard: ShardId(0), hasher, sum: 0 })))
     }
+}
 
-    fn step(&mut self, node: &Arc<Node>) -> Result<Option<Response>, Error> {
-        match self {
-            Self::Scan(scan, pin) => {
-                let (shard_count, shards) = (node.shards.len(), node.all_shards());
+impl Job {
+    fn client(&self) -> ClientId {
+        if let Origin::Client(ticket) = self.pending.origin { ticket.client() } else { ClientId::default() }
+    }
+
+    fn pinned(mut self, node: &Arc<Node>) -> Self {
+        let revision = if let Work::Scan(scan) = &self.work { scan.revision() } else { self.present };
+        self.pin.get_or_insert_with(|| node.pin_revision(revision));
+        self
+    }
+
+    fn step(&mut self, node: &Node) -> Result<Option<Response>, Error> {
+        let (shard_count, shards) = (node.shards.len(), node.all_shards());
+        let result = match &mut self.work {
+            Work::Scan(scan) => {
                 let lent = Lent { shard_count, shards, partitions: &mut node.borrow(shards) };
-                let result = scan.step(&lent, node.settings.limits.step_keys)?;
-                if result.is_none() && pin.is_none() {
-                    *pin = Some(node.pin_revision(scan.revision()));
-                }
-                Ok(result.map(|result| Response::Kv(OpResult::Range(result))))
+                scan.step(&lent, node.settings.limits.step_keys)?.map(OpResult::Range)
             }
-            Self::Hash(hashing) => Ok(hashing.step(node)?.map(Response::Hash)),
-        }
+            Work::Txn { op, compacted } => {
+                let lent = Lent { shard_count, shards, partitions: &mut node.borrow(shards) };
+                Some(mvcc::read(op, &lent, self.present, *compacted)?)
+            }
+            Work::Hash(hashing) => return Ok(hashing.step(node)?.map(Response::Hash)),
+        };
+        Ok(result.map(Response::Kv))
     }
 }
 
@@ -85,38 +119,100 @@ impl Hashing {
 }
 
 impl Core {
+    /// While a client is held, none of its ranges begins. Those that are held until their deadline are refused.
+    pub fn hold_ranges_of(&mut self, client: ClientId, is_held: bool) {
+        if is_held {
+            self.jobs.held.insert(client);
+        } else {
+            self.jobs.held.remove(&client);
+            self.jobs.untried.let_back_in(client);
+            self.jobs.long.let_back_in(client);
+        }
+    }
+
+    /// Likewise, for every range that takes more than one step.
+    pub fn hold_long_ranges(&mut self, are_held: bool) {
+        self.jobs.are_long_held = are_held;
+    }
+
     pub(super) fn start_job(&mut self, pending: Pending, present: Revision, work: Work) {
-        match self.step_job(Job { pending, present, work }) {
-            Some(job) if self.jobs.len() < self.node.settings.limits.jobs_per_core_max => self.jobs.push_back(job),
-            Some(job) => self.respond(job.pending.origin, Err(Error::TooManyRequests)),
-            None => {}
+        let job = Job { pending, present, work, pin: None };
+        if self.may_take_first_step() && !self.jobs.held.contains(&job.client()) {
+            self.take_first_step(job);
+        } else {
+            self.jobs.untried.push(job.client(), job.pinned(&self.node));
         }
     }
 
-    /// Gives the job back unless it has ended.
-    fn step_job(&mut self, mut job: Job) -> Option<Job> {
-        let Some(result) = job.work.step(&self.node).transpose() else { return Some(job) };
-        self.conclude_read(job.pending, job.present, result);
-        None
+    fn may_take_first_step(&self) -> bool {
+        self.jobs.first_step_keys < FIRST_STEPS_MAX * self.node.settings.limits.step_keys
     }
 
-    /// True if any job is left.
-    pub(super) fn step_jobs(&mut self) -> bool {
-        if let Some(job) = self.jobs.pop_front().and_then(|job| self.step_job(job)) {
-            self.jobs.insert(self.jobs.len().min(ACTIVE_JOBS_MAX - 1), job);
-        }
-        // One that has had no turn by its deadline is refused; one that is running may finish.
-        if self.jobs.get(ACTIVE_JOBS_MAX).is_some_and(|job| self.now >= job.pending.deadline)
-            && let Some(job) = self.jobs.remove(ACTIVE_JOBS_MAX)
-        {
+    fn take_first_step(&mut self, mut job: Job) {
+        let (result, limits) = (job.step(&self.node).transpose(), &self.node.settings.limits);
+        self.jobs.first_step_keys += match &result {
+            Some(Ok(Response::Kv(OpResult::Range(range)))) => (range.count as usize).clamp(1, limits.step_keys),
+            _ if matches!(job.work, Work::Txn { .. }) => FIRST_STEPS_MAX * limits.step_keys,
+            _ => limits.step_keys,
+        };
+        let jobs = &mut self.jobs;
+        if let Some(result) = result {
+            self.conclude_read(job.pending, job.present, result);
+        } else if jobs.active.len() < ACTIVE_JOBS_MAX && !jobs.long.has_turns() && !jobs.are_long_held {
+            jobs.active.push_back(job.pinned(&self.node));
+        } else if jobs.long.length() < limits.jobs_per_core_max || !jobs.long.has_any_of(job.client()) {
+            if let Work::Scan(scan) = &mut job.work {
+                scan.rewind();
+            }
+            jobs.long.push(job.client(), job.pinned(&self.node));
+        } else {
             self.respond(job.pending.origin, Err(Error::TooManyRequests));
         }
-        !self.jobs.is_empty()
+    }
+
+    pub(super) fn step_jobs(&mut self) {
+        self.jobs.first_step_keys = 0;
+        if self.jobs.active.is_empty() && self.jobs.untried.length() + self.jobs.long.length() == 0 {
+            return;
+        }
+        // One that has had no turn by its deadline is refused; one that is running may finish.
+        if self.now >= self.jobs.next_sweep {
+            self.jobs.next_sweep = self.now + self.node.settings.heartbeat;
+            self.fail_waiting_jobs(self.now, Error::TooManyRequests);
+        }
+        while self.may_take_first_step()
+            && let Some(job) = self.jobs.untried.pop(&self.jobs.held)
+        {
+            self.take_first_step(job);
+        }
+        let jobs = &mut self.jobs;
+        jobs.first_step_keys = 0;
+        if jobs.active.len() < ACTIVE_JOBS_MAX && !jobs.are_long_held {
+            jobs.active.extend(jobs.long.pop(&jobs.held));
+        }
+        if let Some(mut job) = jobs.active.pop_front() {
+            match job.step(&self.node).transpose() {
+                Some(result) => self.conclude_read(job.pending, job.present, result),
+                None => jobs.active.push_back(job),
+            }
+        }
+    }
+
+    pub(super) fn has_ready_jobs(&self) -> bool {
+        let Jobs { untried, long, active, are_long_held, .. } = &self.jobs;
+        !active.is_empty() || untried.has_turns() || long.has_turns() && !are_long_held
+    }
+
+    /// Fails the jobs in line whose deadline is at or before `moment`.
+    fn fail_waiting_jobs(&mut self, moment: Moment, error: Error) {
+        let late = [&mut self.jobs.untried, &mut self.jobs.long]
+            .map(|line| line.take_due(|job| job.pending.deadline <= moment));
+        late.into_iter().flatten().for_each(|job| self.respond(job.pending.origin, Err(error)));
     }
 
     pub(super) fn abandon_jobs(&mut self) {
-        std::mem::take(&mut self.jobs)
-            .into_iter()
-            .for_each(|job| self.respond(job.pending.origin, Err(Error::Stopped)));
+        self.fail_waiting_jobs(Moment(u64::MAX), Error::Stopped);
+        let active = std::mem::take(&mut self.jobs.active);
+        active.into_iter().for_each(|job| self.respond(job.pending.origin, Err(Error::Stopped)));
     }
 }

@@ -116,7 +116,10 @@ impl Core {
         if let Op::Range(range) = op
             && !range.span.is_single_key()
         {
-            return Ok(Read::InSteps(Work::scan(Scan::new(range.clone(), present, compacted)?)));
+            return Ok(Read::InSteps(Work::Scan(Box::new(Scan::new(range.clone(), present, compacted)?))));
+        }
+        if op.has_wide_span() {
+            return Ok(Read::InSteps(Work::Txn { op: Box::new(op.clone()), compacted }));
         }
         let shards = mvcc::shards_of(op, shard_count);
         let lent = Lent { shard_count, shards, partitions: &mut self.node.borrow(shards) };

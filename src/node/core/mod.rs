@@ -6,6 +6,7 @@ mod calls;
 mod drain;
 mod forward;
 mod jobs;
+mod line;
 mod local;
 mod peers;
 mod prepare;
@@ -21,7 +22,7 @@ use self::barrier::Barrier;
 use self::calls::{Origin, Pending};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
-use self::jobs::Job;
+use self::jobs::Jobs;
 pub use self::prepare::GROUP_CALLS_MAX;
 use self::waiting_reads::WaitingReads;
 use super::mail::{Mail, Outbox, STEWARD_CORE, StewardEvent};
@@ -74,7 +75,7 @@ pub struct Core {
     barrier: Barrier,
     forwarder: Forwarder,
     answering: Answering,
-    jobs: VecDeque<Job>,
+    jobs: Jobs,
     is_followed: bool,
     drain: Drain,
 }
@@ -126,10 +127,14 @@ impl Core {
             barrier: Barrier::default(),
             forwarder: Forwarder::default(),
             answering: Answering::default(),
-            jobs: VecDeque::new(),
+            jobs: Jobs::default(),
             is_followed: false,
             drain: Drain::default(),
         }
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
     }
 
     /// Calls that this core has taken and not yet answered.
@@ -195,7 +200,7 @@ impl Core {
         }
         self.advance_frontier();
         self.release_waiting(is_tick);
-        has_more |= self.step_jobs();
+        self.step_jobs();
         self.ask_for_confirmation();
         self.send_forwards();
 
@@ -207,7 +212,7 @@ impl Core {
         self.release_confirmed();
         self.send_answers();
         self.poll_draining();
-        has_more | self.await_exposure() | self.has_unseen_input()
+        has_more | self.has_ready_jobs() | self.await_exposure() | self.has_unseen_input()
     }
 
     fn has_unseen_input(&self) -> bool {

@@ -10,10 +10,10 @@ use futures::stream::{self, LocalBoxStream, StreamExt};
 use super::STALL_TIMEOUT;
 use super::framing::Deframer;
 use super::status::{Code, Status};
-use crate::service::{Permit, Service};
+use crate::service::Service;
 
-/// Each this many bytes of an unfinished message are taken from the node's budget.
-const BUDGET_STEP_BYTES: usize = 16 << 10;
+/// An unfinished message is charged to the node's budget whenever it has grown by this much.
+const BUDGET_STEP_BYTES: usize = 1 << 10;
 
 /// How far a message may exceed the limit on requests and still be read, to be refused in etcd's words.
 const MESSAGE_SLACK_BYTES: usize = 512 << 10;
@@ -68,13 +68,14 @@ async fn next_message(
 ) -> Result<Option<Bytes>, Status> {
     // A stream may be silent between messages, so the clock starts with a message's first byte.
     let mut deadline = pin!(async { service.sleep(STALL_TIMEOUT).await });
-    let mut permits: Vec<Permit> = Vec::new();
+    let (mut permits, mut charged_bytes) = (Vec::new(), 0);
     loop {
         if let Some(message) = splitter.next_message()? {
             return Ok(Some(if permits.is_empty() { message } else { charged(message, permits) }));
         }
-        while permits.len() < splitter.held_bytes() / BUDGET_STEP_BYTES {
-            permits.push(service.reserve_request(BUDGET_STEP_BYTES)?);
+        if splitter.held_bytes() >= charged_bytes + BUDGET_STEP_BYTES {
+            permits.push(service.reserve_request(splitter.held_bytes() - charged_bytes)?);
+            charged_bytes = splitter.held_bytes();
         }
         let data = match splitter.held_bytes() {
             0 => body.next().await,

@@ -15,9 +15,10 @@ use super::inbound::{Requests, STALLED, unless_stalled};
 use super::outbound::{Chunk, Replies};
 use super::services::{Answer, auth, cluster, election, health, kv, lease, lock, maintenance, watch};
 use super::status::{Code, Status};
-use crate::api::{Error, Request};
+use crate::api::{Error, Reply, Request};
 use crate::metrics::GrpcCall;
-use crate::service::Service;
+use crate::node::Call;
+use crate::service::{Service, Shared, is_bulky};
 
 /// A method that is exactly one request to the store.
 #[derive(Clone, Copy)]
@@ -31,6 +32,10 @@ impl Translation {
         let is_large = message.len() > service.limits().request_bytes_max;
         let request = (self.parse)(message)?;
         if is_large && !request.is_read_only() { Err(Error::RequestTooLarge.into()) } else { Ok(request) }
+    }
+
+    pub fn answer(self, shared: &Shared, reply: Reply) -> Result<Chunk, Status> {
+        (self.encode)(Answer { shared, reply })
     }
 }
 
@@ -207,8 +212,14 @@ impl Handler {
         match self {
             Self::Direct(translation) => stream::once(async move {
                 let request = translation.decode(&session.service, only_message(&session, requests).await?)?;
-                let reply = session.call(request).await?;
-                (translation.encode)(Answer { service: &session.service, reply })
+                let call = Call { request, caller: session.caller, once: None };
+                let (outcome, _claim) = session.service.call_claiming(call).await;
+                let reply = outcome?;
+                if is_bulky(&reply) {
+                    session.service.off_core(move |shared| translation.answer(shared, reply)).await
+                } else {
+                    translation.answer(session.service.shared(), reply)
+                }
             })
             .boxed_local(),
             Self::Unary(run) => {

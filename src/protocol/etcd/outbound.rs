@@ -8,7 +8,7 @@ use futures::stream::{self, LocalBoxStream, Stream, StreamExt};
 use super::framing::{PREFIX_BYTES, put_prefix};
 use super::status::Status;
 use crate::api::{Error, Header};
-use crate::service::{Permit, Service};
+use crate::service::{Permit, Shared};
 
 /// A reply above this size counts against the node's budget.
 const UNBUDGETED_BYTES_MAX: usize = 16 << 10;
@@ -40,9 +40,9 @@ impl Chunk {
     }
 
     /// A message of any size. Past the node's budget it is refused if `may_refuse`.
-    pub fn budgeted(service: &Service, message: &impl Fields, may_refuse: bool) -> Result<Self, Status> {
+    pub fn budgeted(shared: &Shared, message: &impl Fields, may_refuse: bool) -> Result<Self, Status> {
         let length = checked_length(message)?;
-        let permit = match (length > UNBUDGETED_BYTES_MAX).then(|| service.reserve_reply(length)).transpose() {
+        let permit = match (length > UNBUDGETED_BYTES_MAX).then(|| shared.reserve_reply(length)).transpose() {
             Err(error) if may_refuse => return Err(error.into()),
             reserved => reserved.ok().flatten(),
         };

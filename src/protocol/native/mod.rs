@@ -114,16 +114,21 @@ impl Connection {
         let replies = self.session.replies.clone();
         // Writing first makes room for the rest, and sends the engine's answers with no read before them.
         let mut written = replies.poll_write(socket, context)?;
+        replies.settle_tab();
         if replies.has_room() {
-            replies.encode_waiting();
+            replies.encode_waiting(context);
             let has_more = !self.has_ended && self.poll_frames(socket, context)?.is_ready();
-            replies.encode_waiting();
+            replies.encode_waiting(context);
             self.session.streams.poll(&replies, context);
-            self.poll_busy_notice(context);
             // Whatever stopped for lack of room has registered no waker.
             let was_full = !replies.has_room();
             written = replies.poll_write(socket, context)?;
-            if has_more || (was_full || replies.has_waiting()) && replies.has_room() {
+            replies.settle_tab();
+            let has_spoken = self.poll_busy_notice(context);
+            if has_spoken
+                || has_more && replies.takes_requests()
+                || (was_full || replies.has_waiting()) && replies.has_room()
+            {
                 context.waker().wake_by_ref();
             }
         }
@@ -137,20 +142,23 @@ impl Connection {
         Poll::Pending
     }
 
-    fn poll_busy_notice(&mut self, context: &mut Context<'_>) {
+    /// True if it has put a notice in the outbox.
+    fn poll_busy_notice(&mut self, context: &mut Context<'_>) -> bool {
         let Session { service, replies, .. } = &self.session;
         if !replies.is_saturated() {
             self.busy_notice = None;
-            return;
+            return false;
         }
-        while self.busy_notice.get_or_insert_with(|| service.sleep(BUSY_NOTICE_INTERVAL)).poll_unpin(context).is_ready()
-        {
+        let notice = self.busy_notice.get_or_insert_with(|| service.sleep(BUSY_NOTICE_INTERVAL));
+        let is_due = notice.poll_unpin(context).is_ready();
+        if is_due {
             self.busy_notice = None;
             replies.put(|out| put_info(service, out, 0));
         }
+        is_due
     }
 
-    /// Ready if the turn is over with more to do.
+    /// Ready if it has stopped, at the end of its turn or at a limit, with more to read.
     fn poll_frames(
         &mut self,
         socket: &mut (impl AsyncRead + Unpin),
@@ -168,10 +176,11 @@ impl Connection {
         context: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
         let (mut frames, mut reads) = (0, 0);
-        while frames < FRAMES_PER_TURN_MAX && reads < READS_PER_TURN_MAX {
-            if !self.session.replies.takes_requests() {
-                return Poll::Pending;
-            }
+        while frames < FRAMES_PER_TURN_MAX
+            && reads < READS_PER_TURN_MAX
+            && self.session.replies.takes_requests()
+            && !self.session.service.turns().is_out_of_time()
+        {
             frames += 1;
             match self.deframer.next_frame() {
                 Some(Ok(frame)) => {

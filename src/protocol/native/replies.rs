@@ -6,23 +6,25 @@ use std::io;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use futures::io::AsyncWrite;
 
 use crate::api::{Error, Outcome, Reply};
 use crate::native::{self, Kind, Outbox, REPLY_BYTES_MAX};
-use crate::service::{Permit, ReplySink, Service};
+use crate::service::{Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
 
 pub(super) const IN_FLIGHT_MAX: usize = 4096;
-/// The read buffers that unanswered requests may keep alive.
+/// The read buffers and results that unanswered requests may keep alive.
 const IN_FLIGHT_BYTES_MAX: usize = 16 << 20;
 /// A frame above this size takes its memory from the node's budget.
 pub(super) const LARGE_BYTES: usize = 64 << 10;
 /// Nothing more is encoded, or read, while this much is unwritten.
 const UNWRITTEN_BYTES_MAX: usize = 128 << 10;
-/// A reply that waits to be encoded holds only pointers into the store: at most a twelfth of its encoded size.
-const WAITING_SHRINKAGE: usize = 12;
-/// Past this much memory in waiting replies, the answers to reads are refused.
-const WAITING_BYTES_MAX: usize = 16 << 20;
+/// The limit on unanswered requests while the node's memory is short. Those on bytes fall to one step of a tab.
+const SHORT_IN_FLIGHT_MAX: usize = 32;
+/// About what an unanswered request takes, besides its bytes.
+const REQUEST_BYTES: usize = 512;
 
 pub(super) struct Replies {
     service: Rc<Service>,
@@ -31,18 +33,25 @@ pub(super) struct Replies {
     permits: RefCell<Vec<Permit>>,
     /// Outcomes that found no room in the outbox, or that are large.
     waiting: RefCell<VecDeque<Waiting>>,
-    waiting_bytes: Cell<usize>,
-    in_flight: Cell<usize>,
-    in_flight_bytes: Cell<usize>,
+    /// Replies that are encoded off the core, one at a time. The others overtake them.
+    bulky: RefCell<VecDeque<Waiting>>,
+    encoding: RefCell<Option<LocalBoxFuture<'static, Encoded>>>,
+    /// It becomes the outbox once that is empty, and so is never copied.
+    encoded: RefCell<Option<Encoded>>,
+    /// Requests whose replies have yet to reach the outbox, and the memory that they and their results keep alive.
+    unanswered: Cell<usize>,
+    unanswered_bytes: Cell<usize>,
+    tab: Tab,
     task: Cell<Option<Waker>>,
 }
 
 struct Waiting {
     id: u64,
     outcome: Outcome,
-    encoded_bytes_max: usize,
-    _permit: Option<Permit>,
+    claim: Option<Box<Claim>>,
 }
+
+type Encoded = (Vec<u8>, Option<Permit>);
 
 /// The requests that share one read buffer. The service holds it until the last is answered, and that is how long
 /// the buffer counts against the connection.
@@ -54,20 +63,20 @@ pub(super) struct Batch {
 
 impl Batch {
     pub fn new(replies: &Rc<Replies>, bytes: usize, permit: Option<Permit>) -> Self {
-        replies.in_flight_bytes.update(|total| total + bytes);
+        replies.unanswered_bytes.update(|total| total + bytes);
         Self { replies: replies.clone(), bytes, _permit: permit }
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        self.replies.in_flight_bytes.update(|total| total - self.bytes);
+        self.replies.unanswered_bytes.update(|total| total - self.bytes);
     }
 }
 
 impl ReplySink for Batch {
-    fn deliver(&self, id: u64, outcome: Outcome) {
-        self.replies.deliver(id, outcome);
+    fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
+        self.replies.deliver(id, outcome, claim);
     }
 }
 
@@ -79,23 +88,55 @@ fn put_outcome(out: &mut Vec<u8>, id: u64, outcome: &Outcome) {
     }
 }
 
+fn reserve(shared: &Shared, bytes: usize) -> Result<Option<Permit>, Error> {
+    (bytes > LARGE_BYTES).then(|| shared.reserve_reply(bytes)).transpose()
+}
+
+#[inline]
+fn encoded_bytes_max(outcome: &Outcome) -> usize {
+    outcome.as_ref().map_or(0, |reply| native::reply_bytes_bound(&reply.response))
+}
+
+/// Appends an outcome of any size, or a refusal if it is a read's and the node has no room for it.
+fn put_budgeted(shared: &Shared, out: &mut Vec<u8>, id: u64, outcome: Outcome) -> Option<Permit> {
+    let bytes = encoded_bytes_max(&outcome);
+    let (outcome, permit) = match reserve(shared, bytes) {
+        _ if bytes > REPLY_BYTES_MAX => (Err(Error::ResponseTooLarge), None),
+        Err(error) if !outcome.as_ref().is_ok_and(Reply::reports_change) => (Err(error), None),
+        room => (outcome, room.ok().flatten()),
+    };
+    put_outcome(out, id, &outcome);
+    permit
+}
+
 impl Replies {
     pub fn new(service: Rc<Service>) -> Rc<Self> {
         Rc::new(Self {
+            tab: service.open_tab(),
             service,
             outbox: RefCell::default(),
             permits: RefCell::default(),
             waiting: RefCell::default(),
-            waiting_bytes: Cell::new(0),
-            in_flight: Cell::new(0),
-            in_flight_bytes: Cell::new(0),
+            bulky: RefCell::default(),
+            encoding: RefCell::default(),
+            encoded: RefCell::default(),
+            unanswered: Cell::new(0),
+            unanswered_bytes: Cell::new(0),
             task: Cell::new(None),
         })
     }
 
+    /// Tells the node what the connection holds, and learns whether memory is short. Large frames have their permits.
+    #[inline]
+    pub fn settle_tab(&self) {
+        let unwritten_bytes = self.outbox.borrow().held_bytes().min(UNWRITTEN_BYTES_MAX + LARGE_BYTES);
+        self.tab.set(unwritten_bytes + self.unanswered.get() * REQUEST_BYTES + self.unanswered_bytes.get());
+    }
+
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.outbox.borrow().held_bytes() < UNWRITTEN_BYTES_MAX
+        let bytes_max = if self.tab.is_memory_short() { TAB_STEP_BYTES } else { UNWRITTEN_BYTES_MAX };
+        self.outbox.borrow().held_bytes() < bytes_max
     }
 
     #[inline]
@@ -105,21 +146,30 @@ impl Replies {
 
     #[inline]
     pub fn is_saturated(&self) -> bool {
-        let unanswered = self.in_flight.get() + self.waiting.borrow().len();
-        unanswered >= IN_FLIGHT_MAX || self.in_flight_bytes.get() >= IN_FLIGHT_BYTES_MAX
+        let (count_max, bytes_max) = match self.tab.is_memory_short() {
+            true => (SHORT_IN_FLIGHT_MAX, TAB_STEP_BYTES),
+            false => (IN_FLIGHT_MAX, IN_FLIGHT_BYTES_MAX),
+        };
+        self.unanswered.get() >= count_max || !self.is_idle() && self.unanswered_bytes.get() >= bytes_max
     }
 
+    #[inline]
     pub fn is_idle(&self) -> bool {
-        self.in_flight.get() == 0 && !self.has_waiting()
+        self.unanswered.get() == 0
     }
 
+    /// True if only a lack of room keeps an outcome from being encoded.
     pub fn has_waiting(&self) -> bool {
-        !self.waiting.borrow().is_empty()
+        !self.waiting.borrow().is_empty() || !self.bulky.borrow().is_empty() && self.may_start_bulky()
+    }
+
+    fn may_start_bulky(&self) -> bool {
+        self.encoding.borrow().is_none() && self.encoded.borrow().is_none()
     }
 
     #[inline]
     pub fn expect_one(&self) {
-        self.in_flight.update(|count| count + 1);
+        self.unanswered.update(|count| count + 1);
     }
 
     pub fn wake_on_delivery(&self, task: &Waker) {
@@ -142,56 +192,58 @@ impl Replies {
         let start = out.len();
         put(out);
         let bytes = out.len() - start;
-        self.permits.borrow_mut().extend(self.reserve(bytes).inspect_err(|_| out.truncate(start))?);
+        self.permits.borrow_mut().extend(reserve(self.service.shared(), bytes).inspect_err(|_| out.truncate(start))?);
         Ok(bytes)
     }
 
-    fn reserve(&self, bytes: usize) -> Result<Option<Permit>, Error> {
-        (bytes > LARGE_BYTES).then(|| self.service.reserve_reply(bytes)).transpose()
-    }
-
     #[inline]
-    fn deliver(&self, id: u64, outcome: Outcome) {
-        self.in_flight.update(|count| count - 1);
-        let encoded_bytes_max = outcome.as_ref().map_or(0, |reply| native::reply_bytes_bound(&reply.response));
-        if encoded_bytes_max <= LARGE_BYTES && self.has_room() {
+    fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
+        let claimed_bytes = claim.as_deref().map_or(0, Claim::bytes);
+        // A result that claims this much is large, and would take long to measure.
+        if claimed_bytes <= LARGE_BYTES && encoded_bytes_max(&outcome) <= LARGE_BYTES && self.has_room() {
+            self.unanswered.update(|count| count - 1);
             self.put(|out| put_outcome(out, id, &outcome));
         } else {
-            self.keep_waiting(id, outcome, encoded_bytes_max);
+            self.unanswered_bytes.update(|total| total + claimed_bytes);
+            let queue = if outcome.as_ref().is_ok_and(is_bulky) { &self.bulky } else { &self.waiting };
+            queue.borrow_mut().push_back(Waiting { id, outcome, claim });
         }
+        self.settle_tab();
         if let Some(task) = self.task.take() {
             task.wake();
         }
     }
 
-    fn keep_waiting(&self, id: u64, outcome: Outcome, encoded_bytes_max: usize) {
-        let is_crowded = self.waiting_bytes.get() >= WAITING_BYTES_MAX && encoded_bytes_max > LARGE_BYTES;
-        let room =
-            if is_crowded { Err(Error::TooManyRequests) } else { self.reserve(encoded_bytes_max / WAITING_SHRINKAGE) };
-        let refused = |error| Waiting { id, outcome: Err(error), encoded_bytes_max: 0, _permit: None };
-        let waiting = match room {
-            _ if encoded_bytes_max > REPLY_BYTES_MAX => refused(Error::ResponseTooLarge),
-            Err(error) if !outcome.as_ref().is_ok_and(Reply::reports_change) => refused(error),
-            room => Waiting { id, outcome, encoded_bytes_max, _permit: room.ok().flatten() },
-        };
-        self.waiting_bytes.update(|total| total + waiting.encoded_bytes_max / WAITING_SHRINKAGE);
-        self.waiting.borrow_mut().push_back(waiting);
+    fn take_if_room(&self, queue: &RefCell<VecDeque<Waiting>>) -> Option<Waiting> {
+        let mut queue = queue.borrow_mut();
+        let next = queue.pop_front_if(|_| self.has_room())?;
+        self.unanswered_bytes.update(|total| total - next.claim.as_deref().map_or(0, Claim::bytes));
+        if queue.is_empty() {
+            *queue = VecDeque::new();
+        }
+        Some(next)
     }
 
     /// Encodes waiting outcomes while there is room.
-    pub fn encode_waiting(&self) {
-        let mut waiting = self.waiting.borrow_mut();
-        while let Some(Waiting { id, mut outcome, encoded_bytes_max, .. }) = waiting.pop_front_if(|_| self.has_room()) {
-            self.waiting_bytes.update(|total| total - encoded_bytes_max / WAITING_SHRINKAGE);
-            match self.reserve(encoded_bytes_max) {
-                Ok(permit) => self.permits.borrow_mut().extend(permit),
-                Err(_) if outcome.as_ref().is_ok_and(Reply::reports_change) => {}
-                Err(error) => outcome = Err(error),
-            }
-            self.put(|out| put_outcome(out, id, &outcome));
+    pub fn encode_waiting(&self, context: &mut Context<'_>) {
+        while let Some(Waiting { id, outcome, .. }) = self.take_if_room(&self.waiting) {
+            self.unanswered.update(|count| count - 1);
+            self.put(|out| self.permits.borrow_mut().extend(put_budgeted(self.service.shared(), out, id, outcome)));
         }
-        if waiting.is_empty() {
-            *waiting = VecDeque::new();
+        if self.may_start_bulky()
+            && let Some(Waiting { id, outcome, claim }) = self.take_if_room(&self.bulky)
+        {
+            let encoding = self.service.clone().off_core(move |shared| {
+                let mut frame = Vec::new();
+                let permit = put_budgeted(shared, &mut frame, id, outcome);
+                (frame, permit)
+            });
+            self.encoding.replace(Some(encoding.inspect(|_| drop(claim)).boxed_local()));
+        }
+        let mut encoding = self.encoding.borrow_mut();
+        if let Some(Poll::Ready(encoded)) = encoding.as_mut().map(|encoding| encoding.poll_unpin(context)) {
+            *encoding = None;
+            self.encoded.replace(Some(encoded));
         }
     }
 
@@ -201,8 +253,13 @@ impl Replies {
         socket: &mut (impl AsyncWrite + Unpin),
         context: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(self.outbox.borrow_mut().poll_write(socket, context))?;
-        self.permits.borrow_mut().clear();
-        Poll::Ready(Ok(()))
+        loop {
+            ready!(self.outbox.borrow_mut().poll_write(socket, context))?;
+            self.permits.borrow_mut().clear();
+            let Some((frame, permit)) = self.encoded.take() else { return Poll::Ready(Ok(())) };
+            self.unanswered.update(|count| count - 1);
+            self.put(|out| *out = frame);
+            self.permits.borrow_mut().extend(permit);
+        }
     }
 }

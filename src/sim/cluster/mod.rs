@@ -29,7 +29,7 @@ use super::coverage::{Coverage, Path};
 use super::disk::FakeDisk;
 use super::network::Network;
 use crate::api::{Error, Member, MemberId, Outcome, Term};
-use crate::node::{self, Call, Halt, Image, Limits, Node, Settings, Ticket};
+use crate::node::{self, Call, ClientId, Halt, Image, Limits, Node, Settings, Ticket};
 use crate::types::Moment;
 
 /// What a cluster is made of.
@@ -106,7 +106,7 @@ pub struct Cluster {
     watchers: Vec<Watcher>,
     history: History,
     journal: Journal,
-    tickets_issued: u64,
+    tickets_issued: u32,
     /// Each unanswered ticket's machine and call.
     unanswered: BTreeMap<u64, (usize, CallId)>,
     answers: Vec<(Ticket, Outcome)>,
@@ -203,8 +203,12 @@ impl Cluster {
 
     /// Sends a call to some core of a machine. The ticket gets exactly one answer.
     pub fn submit(&mut self, place: usize, call: Call) -> Ticket {
+        self.submit_as(ClientId::default(), place, call)
+    }
+
+    pub fn submit_as(&mut self, client: ClientId, place: usize, call: Call) -> Ticket {
         self.tickets_issued += 1;
-        let ticket = Ticket(self.tickets_issued);
+        let ticket = Ticket::new(client, self.tickets_issued);
         tracing::debug!(time = self.now.0, place, ticket = ticket.0, request = ?call.request, once = ?call.once, "submit");
         let mark = self.mark();
         self.unanswered.insert(ticket.0, (place, self.journal.begin(&call.request, call.once, mark)));

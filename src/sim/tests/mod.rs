@@ -4,6 +4,7 @@
 mod auth;
 mod disks;
 mod failover;
+mod fairness;
 mod forcing;
 mod leases;
 mod membership;

@@ -243,6 +243,28 @@ fn catching_up_takes_small_steps_and_bounded_memory() {
 }
 
 #[test]
+fn a_watch_half_a_million_revisions_behind_catches_up_in_steps_between_which_writes_go_on() {
+    let limits = Limits::default();
+    let mut rig = Rig::new(limits.clone());
+    for number in 0..500_000 {
+        rig.store.run(put(format!("{}", number % 8), ""));
+    }
+    rig.watch(from(Span::all(), 1));
+    let mut next = 2;
+    while rig.hub.lagging_count() > 0 {
+        rig.store.run(put("meanwhile", ""));
+        rig.pump();
+        assert!(rig.hub.buffered_bytes() < limits.stream_buffer_bytes_max);
+        let step = revisions(&std::iter::from_fn(|| rig.hub.next(rig.stream)).collect_vec());
+        assert!((1..=3 * limits.step_work).contains(&step.len()), "{}", step.len());
+        assert!(step.iter().copied().eq(next..next + step.len() as i64));
+        next += step.len() as i64;
+    }
+    assert_eq!(rig.store.run(put("live", "")), Revision(next));
+    assert_eq!(revisions(&rig.drain()), [next]);
+}
+
+#[test]
 fn a_watch_from_a_revision_that_the_feed_has_half_read_gets_all_of_it() {
     let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
     rig.watch(from(Span::key("idle"), 0));

@@ -1,6 +1,7 @@
 //! Starts, stops and observes real nodes.
 
 mod cluster;
+pub mod grpc;
 mod load;
 mod node;
 pub mod pki;

@@ -36,6 +36,9 @@ const JSON_GROWTH_MAX: usize = 2;
 const ITEMS_MAX: usize = 1 << 16;
 const ITEMS_PER_OP_MAX: usize = 64;
 
+/// A reply above this size, as protobuf, takes too long to turn into JSON on a core.
+const INLINE_REPLY_BYTES_MAX: usize = 32 << 10;
+
 struct Route {
     method: &'static Method,
     input: MessageDescriptor,
@@ -71,12 +74,29 @@ pub async fn call(service: &Rc<Service>, path: &str, head: &Parts, body: Body) -
     let mut replies = route.method.open(service, metadata, route.requests(service, body));
     let first = replies.next().await.transpose();
     if !route.method.streams_replies() {
-        let to_json = |framed| json::from_protobuf(&route.output, Bytes::from(framed).slice(PREFIX_BYTES..), "", "");
-        return first.and_then(|chunk| chunk.unwrap_or_default().transcode(to_json)).map(Output::One).map_err(failed);
+        let to_json =
+            move |framed| json::from_protobuf(&route.output, Bytes::from(framed).slice(PREFIX_BYTES..), "", "");
+        let chunk = first.map_err(failed)?.unwrap_or_default();
+        let text = convert(service, chunk.remaining(), move || chunk.transcode(to_json)).await;
+        return text.map(Output::One).map_err(failed);
     }
     let first = first.map_err(|status| (status.code, json::failure_line(&status)))?;
-    let lines = stream::iter(first.map(Ok)).chain(replies).flat_map(|reply| stream::iter(route.lines(reply)));
+    let service = Rc::clone(service);
+    let to_lines = move |reply: Result<Chunk, Status>| {
+        let (service, bytes) = (Rc::clone(&service), reply.as_ref().map_or(0, Chunk::remaining));
+        async move { stream::iter(convert(&service, bytes, move || Vec::from_iter(route.lines(reply))).await) }
+    };
+    let lines = stream::iter(first.map(Ok)).chain(replies).then(to_lines).flatten();
     Ok(Output::Many(route.method, lines.map(|line| Ok(line.into())).boxed_local()))
+}
+
+/// Turns `bytes` of protobuf into JSON, off the core if that is much.
+async fn convert<T: Send + 'static>(
+    service: &Rc<Service>,
+    bytes: usize,
+    to_json: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if bytes > INLINE_REPLY_BYTES_MAX { Rc::clone(service).off_core(|_| to_json()).await } else { to_json() }
 }
 
 impl Route {

@@ -4,6 +4,8 @@ mod authority;
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+
+mod inbox;
 mod responder;
 mod socket;
 mod streams;
@@ -37,7 +39,7 @@ where
     S: AsyncRead + AsyncWrite + Unpin + 'static,
 {
     let streams_max = service.limits().streams_per_connection_max;
-    let socket = CoalescingSocket::new(stream);
+    let socket = CoalescingSocket::new(stream, service.open_tab());
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)

@@ -13,12 +13,14 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::protocol::etcd::outbound::Chunk;
 use crate::protocol::etcd::status::Status;
+use crate::service::TAB_STEP_BYTES;
 
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
 
-/// No call starts and no one-piece reply is encoded while this much of earlier ones is unread.
+/// No call starts and no one-piece reply is encoded while this much of earlier ones is unread: or one step of a tab,
+/// while memory is short.
 const BACKLOG_BYTES_MAX: u64 = 4 << 20;
 
 /// The one-piece replies of a connection that wait for its client to read.
@@ -26,6 +28,7 @@ const BACKLOG_BYTES_MAX: u64 = 4 << 20;
 pub struct Backlog {
     queued_bytes_total: Cell<u64>,
     left_bytes_total: Cell<u64>,
+    is_memory_short: Cell<bool>,
     waiting: RefCell<Vec<Waker>>,
 }
 
@@ -35,7 +38,24 @@ impl Backlog {
     }
 
     pub fn has_room(&self) -> bool {
-        self.bytes() < BACKLOG_BYTES_MAX
+        self.bytes() < if self.is_memory_short.get() { TAB_STEP_BYTES as u64 } else { BACKLOG_BYTES_MAX }
+    }
+
+    /// What is not surely within the budget for large replies.
+    pub fn small_bytes(&self) -> usize {
+        self.bytes().min(BACKLOG_BYTES_MAX) as usize
+    }
+
+    pub fn set_memory_short(&self, is_short: bool) {
+        if self.is_memory_short.replace(is_short) && !is_short {
+            self.wake_if_room();
+        }
+    }
+
+    fn wake_if_room(&self) {
+        if self.has_room() {
+            self.waiting.take().into_iter().for_each(Waker::wake);
+        }
     }
 
     pub fn poll_room(&self, context: &Context<'_>) -> Poll<()> {
@@ -70,9 +90,7 @@ impl Buf for Outgoing {
         self.chunk.advance(count);
         if let Some(backlog) = &self.backlog {
             backlog.left_bytes_total.update(|total| total + count as u64);
-            if backlog.has_room() {
-                backlog.waiting.take().into_iter().for_each(Waker::wake);
-            }
+            backlog.wake_if_room();
         }
     }
 }
@@ -108,6 +126,11 @@ impl Responder {
             backlog.queued_bytes_total.update(|total| total + chunk.remaining() as u64);
         }
         self.body.as_mut()?.send_data(Outgoing { chunk, backlog: backlog.cloned() }, false).ok()
+    }
+
+    /// Turns away a request that is not gRPC, in the way that tells its client that it may try again.
+    pub fn refuse(mut self) {
+        self.head.send_reset(h2::Reason::REFUSED_STREAM);
     }
 
     /// Ends a response that is not gRPC.

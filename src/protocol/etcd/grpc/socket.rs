@@ -12,8 +12,9 @@ use std::task::{Context, Poll, ready};
 use futures::io::{AsyncRead, AsyncWrite};
 
 use super::authority::AuthorityMender;
+use crate::service::{TAB_STEP_BYTES, Tab};
 
-/// Output is written before the turn ends once it reaches this size.
+/// Output is written before the turn ends once it reaches this size, or one step of a tab while memory is short.
 const OUTPUT_BYTES_MAX: usize = 256 << 10;
 
 /// The room for output that a connection keeps between turns.
@@ -25,6 +26,7 @@ struct State<S> {
     stream: S,
     mender: AuthorityMender,
     output: Vec<u8>,
+    tab: Tab,
     written: usize,
     needs_flush: bool,
     /// The stream has answered `Pending` in this turn, so it will wake the task and need not be asked again.
@@ -39,11 +41,12 @@ impl<S> Clone for CoalescingSocket<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
-    pub fn new(stream: S) -> Self {
+    pub fn new(stream: S, tab: Tab) -> Self {
         Self(Rc::new(RefCell::new(State {
             stream,
             mender: AuthorityMender::default(),
             output: Vec::new(),
+            tab,
             written: 0,
             needs_flush: false,
             reading_waits: false,
@@ -63,6 +66,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
             if state.poll_drain(context)?.is_ready() && state.output.capacity() > IDLE_OUTPUT_BYTES_MAX {
                 state.output = Vec::new();
             }
+            state.tab.set(state.output.len());
             ending.map_err(io::Error::other)
         })
         .await
@@ -110,10 +114,11 @@ impl<S: AsyncRead + Unpin> tokio::io::AsyncRead for CoalescingSocket<S> {
 impl<S: AsyncWrite + Unpin> tokio::io::AsyncWrite for CoalescingSocket<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.borrow_mut();
-        if state.output.len() >= OUTPUT_BYTES_MAX {
+        let bytes_max = if state.tab.is_memory_short() { TAB_STEP_BYTES } else { OUTPUT_BYTES_MAX };
+        if state.output.len() >= bytes_max {
             ready!(state.poll_drain(context))?;
         }
-        let taken = &bytes[..bytes.len().min(OUTPUT_BYTES_MAX)];
+        let taken = &bytes[..bytes.len().min(bytes_max)];
         state.output.extend_from_slice(taken);
         Poll::Ready(Ok(taken.len()))
     }

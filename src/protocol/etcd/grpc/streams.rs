@@ -10,12 +10,16 @@ use h2::RecvStream;
 use http::request::Parts;
 
 use super::responder::{Backlog, Responder};
+use crate::api::Error;
 use crate::protocol::etcd::inbound::{Body, unless_stalled};
 use crate::protocol::etcd::methods::{Handler, Method};
 use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::status::{Code, Status};
 use crate::protocol::etcd::web;
-use crate::service::Service;
+use crate::service::{Permit, Service};
+
+/// About what a call with a future of its own takes.
+pub const EXCHANGE_BYTES: usize = 4 << 10;
 
 const BROKEN: Status = Status::fixed(Code::Unavailable, "flotilla: the request's stream broke");
 
@@ -42,10 +46,16 @@ pub struct Exchange {
     pub service: Rc<Service>,
     pub backlog: Rc<Backlog>,
     pub responder: Responder,
+    /// Counts the call on its connection's tab, unless it turns out to be a stream.
+    pub brief: Option<Rc<()>>,
 }
 
 impl Exchange {
     pub async fn serve_call(mut self, method: &Method, mut replies: Replies) -> Option<()> {
+        let _permit = match method.streams_replies().then(|| self.become_stream()).transpose() {
+            Ok(permit) => permit,
+            Err(error) => return self.responder.finish(Err(error.into())),
+        };
         let ending = loop {
             match self.unless_canceled(!method.streams_replies(), |context| replies.poll_next_unpin(context)).await? {
                 Some(Ok(chunk)) => {
@@ -68,6 +78,11 @@ impl Exchange {
         let mut answering = Box::pin(web::respond(&service, head, body, false));
         let (head, content) =
             self.unless_canceled(true, |context| answering.as_mut().poll(context)).await?.into_parts();
+        let Ok(_permit) = matches!(content, web::Content::Streamed(..)).then(|| self.become_stream()).transpose()
+        else {
+            self.responder.refuse();
+            return None;
+        };
         self.responder.begin(http::Response::from_parts(head, ()))?;
         match content {
             web::Content::Whole(chunk) => self.send(chunk?, None).await?,
@@ -78,6 +93,12 @@ impl Exchange {
             }
         }
         self.responder.end()
+    }
+
+    /// A stream may never end, so it must not be what keeps memory short for the calls that do.
+    fn become_stream(&mut self) -> Result<Permit, Error> {
+        self.brief = None;
+        self.service.reserve_stream(EXCHANGE_BYTES)
     }
 
     /// With `needs_room`, `poll` may encode a one-piece reply, and so is held back while the backlog is full.

@@ -51,7 +51,7 @@ pub async fn leader(session: Session, message: Bytes) -> Result<Chunk, Status> {
     let queue = Queue::new(session, &proto::LeaderRequest::decode(message)?.name);
     let (header, head) = queue.head().await?;
     let head = head.ok_or(Status::fixed(Code::Unknown, "election: no leader"))?;
-    Chunk::budgeted(&queue.session.service, &Leader(header, head), true)
+    Chunk::budgeted(queue.session.service.shared(), &Leader(header, head), true)
 }
 
 pub fn observe(session: Session, message: Bytes) -> Result<Replies, Status> {

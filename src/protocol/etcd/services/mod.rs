@@ -18,17 +18,17 @@ use super::outbound::{Chunk, Fields};
 use super::proto;
 use super::status::{Code, Status};
 use crate::api::{Header, Reply};
-use crate::service::Service;
+use crate::service::Shared;
 
 /// The store's reply to a method's one request, waiting to be encoded.
 pub struct Answer<'a> {
-    pub service: &'a Service,
+    pub shared: &'a Shared,
     pub reply: Reply,
 }
 
 impl Answer<'_> {
     fn encode(&self, message: &impl Fields) -> Result<Chunk, Status> {
-        Chunk::budgeted(self.service, message, !self.reply.reports_change())
+        Chunk::budgeted(self.shared, message, !self.reply.reports_change())
     }
 }
 
