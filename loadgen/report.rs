@@ -42,6 +42,7 @@ pub struct Report {
     pub ops: u64,
     ops_per_s: f64,
     pub errors: u64,
+    refusals: u64,
     first_error: Option<String>,
     conflicts: u64,
     events: u64,
@@ -69,6 +70,7 @@ impl Report {
             ops: tally.ops,
             ops_per_s: tally.ops as f64 / seconds,
             errors: tally.errors,
+            refusals: tally.refusals,
             conflicts: tally.conflicts,
             events: tally.events,
             unsent: tally.unsent,
@@ -96,7 +98,12 @@ impl fmt::Display for Report {
         {
             us_per_op.map_or(Ok(()), |us| writeln!(out, "{name:<12}{} for each", time(us)))?;
         }
-        let counts = [("conflicts", self.conflicts), ("events", self.events), ("unsent", self.unsent)];
+        let counts = [
+            ("conflicts", self.conflicts),
+            ("events", self.events),
+            ("unsent", self.unsent),
+            ("refusals", self.refusals),
+        ];
         for (name, count) in counts.into_iter().filter(|&(_, count)| count > 0) {
             writeln!(out, "{name:<12}{count}")?;
         }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use flotilla::api::Error;
 use hdrhistogram::Histogram;
 
 const LATENCY_NS_MAX: u64 = 3600 * 1_000_000_000;
@@ -23,6 +24,8 @@ pub struct Tally {
     pub latencies_ns: Histogram<u64>,
     /// Errors count from the start, warm-up included.
     pub errors: u64,
+    /// Those of the errors that say "too many requests", after which a request may be sent again.
+    pub refusals: u64,
     pub first_error: Option<String>,
     pub conflicts: u64,
     pub events: u64,
@@ -37,6 +40,7 @@ impl Default for Tally {
             ops: 0,
             latencies_ns: Histogram::new_with_max(LATENCY_NS_MAX, 3).expect("the bounds are valid"),
             errors: 0,
+            refusals: 0,
             first_error: None,
             conflicts: 0,
             events: 0,
@@ -53,6 +57,7 @@ impl Tally {
 
     pub fn fail(&mut self, error: &anyhow::Error) {
         self.errors += 1;
+        self.refusals += u64::from(format!("{error:#}").contains(&Error::TooManyRequests.to_string()));
         self.first_error.get_or_insert_with(|| describe(error));
     }
 
@@ -60,6 +65,7 @@ impl Tally {
         self.ops += other.ops;
         self.latencies_ns += other.latencies_ns;
         self.errors += other.errors;
+        self.refusals += other.refusals;
         self.first_error = self.first_error.take().or(other.first_error);
         self.conflicts += other.conflicts;
         self.events += other.events;

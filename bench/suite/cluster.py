@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from . import volume
 from .node import HOST, Node, encoded
 from .tools import WORK, Tools, output_of, wait_for
 
@@ -24,6 +25,8 @@ class Server:
     flags: tuple[str, ...] = ()
     secure: bool = False
     """Clients use TLS, and log in as a user who may touch only the keys under `/`."""
+    own_volumes: bool = False
+    """Each node's data is on a file system of its own."""
 
 
 class Cluster:
@@ -54,6 +57,8 @@ class Cluster:
     def close(self) -> None:
         for node in self.nodes:
             node.kill()
+        for directory in filter(Path.is_mount, self.directory.iterdir()):
+            volume.unmount(directory)
         shutil.rmtree(self.directory)
 
     def wait_until_serving(self, node: Node) -> None:
@@ -116,6 +121,8 @@ class Cluster:
         return Node(name, self.directory / name, self._certificate)
 
     def _launch(self, node: Node, members: list[Node], state: str) -> None:
+        if self.server.own_volumes:
+            volume.mount(node.directory)
         if self.server.product == "Valkey":
             node.directory.mkdir()
             node.command = [

@@ -7,9 +7,12 @@ import socket
 import ssl
 import subprocess
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.client import HTTPResponse
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import psutil
@@ -18,6 +21,8 @@ from .tools import ENVIRONMENT, BenchError
 
 # On an address of our own, no client's port can take a server's while that is down.
 HOST = f"127.{random.randint(64, 254)}.{random.randint(1, 254)}.{random.randint(1, 254)}"
+
+IDLE_WINDOW_SECONDS = 0.5
 
 _ports_taken: set[int] = set()
 
@@ -80,6 +85,12 @@ class Node:
 
     def call(self, path: str, request: Mapping[str, object] | None = None, timeout_seconds: float = 600) -> Any:  # noqa: ANN401
         """Calls the JSON gateway. A refusal is an OSError."""
+        with self.open(path, request or {}, timeout_seconds) as response:
+            return json.load(response)
+
+    @contextmanager
+    def open(self, path: str, request: Mapping[str, object], timeout_seconds: float) -> Iterator[HTTPResponse]:
+        """As `call`, for a response that is read as it comes."""
         self.check_alive()
         opener = urllib.request.OpenerDirector()
         opener.add_handler(
@@ -88,11 +99,11 @@ class Node:
             else urllib.request.HTTPHandler()
         )
         headers = {"Authorization": self.token} if self.token else {}
-        message = urllib.request.Request(f"{self.url}/v3/{path}", json.dumps(request or {}).encode(), headers)
+        message = urllib.request.Request(f"{self.url}/v3/{path}", json.dumps(request).encode(), headers)
         with opener.open(message, timeout=timeout_seconds) as response:
             if response.status != 200:
                 raise OSError(f"{path}: {response.read().decode(errors='replace').strip()}")
-            return json.load(response)
+            yield response
 
     def holds(self, key: str, serializable: bool = False) -> bool:
         return "kvs" in self.call("kv/range", {"key": encoded(key), "serializable": serializable}, timeout_seconds=1)
@@ -100,6 +111,11 @@ class Node:
     def cpu_seconds(self) -> float:
         times = psutil.Process(self.process.pid).cpu_times()
         return times.user + times.system
+
+    def is_idle(self) -> bool:
+        before = self.cpu_seconds()
+        sleep(IDLE_WINDOW_SECONDS)
+        return self.cpu_seconds() - before < IDLE_WINDOW_SECONDS / 10
 
     def resident_bytes(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss

@@ -16,6 +16,7 @@ UNITS: Mapping[str, Sequence[tuple[float, str]]] = {
     "_us_per_op": [(1e3, " ms"), (1, " µs")],
     "_bytes": [(1 << 30, " GiB"), (1 << 20, " MiB"), (1, " B")],
     "_percent": [(1, "%")],
+    "_count": [(1, "")],
 }
 
 
@@ -29,8 +30,15 @@ def quantity(metric: str, value: float) -> str:
     return _rounded(value / size) + name
 
 
+def _summary(figure: Figure, result: Result, label: str) -> float | None:
+    """A count is summed over the runs, because a median would hide what happens in only one."""
+    if figure.metric.endswith("_count") and label in result.samples:
+        return sum(sample[figure.metric] for sample in result.samples[label])
+    return result.median(label, figure.metric)
+
+
 def _value_cell(figure: Figure, result: Result, label: str) -> str:
-    value = result.median(label, figure.metric)
+    value = _summary(figure, result, label)
     if value is None:
         return "failed" if label in result.failures else ""
     notes = []
@@ -46,16 +54,16 @@ def _value_cell(figure: Figure, result: Result, label: str) -> str:
 
 def _verdict_cell(figure: Figure, result: Result, label: str) -> str:
     """How many times as good as the baseline the side is, and how it stands against its targets."""
-    value, baseline = result.median(label, figure.metric), result.median(figure.baseline, figure.metric)
+    value, baseline = _summary(figure, result, label), _summary(figure, result, figure.baseline)
     if value is None:
         return ""
     text, targets = "", []
-    if label != figure.baseline and value and baseline:
+    if label != figure.baseline and value and baseline and not figure.metric.endswith("_count"):
         ratio = value / baseline if figure.metric.endswith("_per_s") else baseline / value
         text = f"{_rounded(ratio)}x"
         if wanted := figure.ratios.get(label):
             targets.append((f"{wanted:g}x", ratio >= wanted))
-    if limit := figure.limits.get(label):
+    if (limit := figure.limits.get(label)) is not None:
         targets.append((f"≤ {quantity(figure.metric, limit)}", value <= limit))
     verdicts = ", ".join(f"{target} met" if met else f"{target} **missed**" for target, met in targets)
     return f"{text} ({verdicts})" if text and verdicts else text or verdicts

@@ -7,6 +7,7 @@ from .failover import FAILOVER
 from .features import CROSS_CHECK, FEATURES, SHARDING
 from .heavy import FULL_STORE, LARGE, SOAK
 from .latency import CURVES
+from .overload import OVERLOAD
 from .targets import TARGETS
 from .upkeep import UPKEEP
 from .wide import WIDE
@@ -15,6 +16,7 @@ GROUPS: Sequence[Group] = [
     TARGETS,
     UPKEEP,
     FAILOVER,
+    OVERLOAD,
     WIDE,
     SHARDING,
     FEATURES,
