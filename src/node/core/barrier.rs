@@ -3,8 +3,9 @@
 
 use std::collections::VecDeque;
 
+use super::Core;
 use super::calls::Pending;
-use super::{Core, GROUP_CALLS_MAX};
+use super::prepare::Warming;
 use crate::api::{Error, MemberId, Outcome, Request};
 use crate::node::message::{Note, Sender};
 use crate::order::Notice;
@@ -127,12 +128,8 @@ impl Core {
 
     fn serve_readers(&mut self, readers: Vec<Reader>) {
         self.node.mark_confirmed(&mut self.out);
-        let mut readers = readers.into_iter();
-        for at in 0.. {
-            if at % GROUP_CALLS_MAX == 0 {
-                self.warm(readers.as_slice().iter().take(GROUP_CALLS_MAX).filter_map(Reader::request));
-            }
-            let Some(reader) = readers.next() else { break };
+        let mut readers = Warming::new(readers, Reader::request);
+        while let Some(reader) = readers.next(self) {
             match reader {
                 Reader::Call(pending) => self.read_confirmed(pending),
                 Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),

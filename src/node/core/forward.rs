@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
+use super::Core;
 use super::calls::{Origin, Pending};
-use super::{Core, GROUP_CALLS_MAX};
+use super::prepare::Warming;
 use crate::api::{Error, LeaseRequest, MemberId, Outcome, Request, Term};
 use crate::node::Call;
 use crate::node::message::{Note, Sender};
@@ -115,12 +116,8 @@ impl Core {
         let first_term_led = self.node.first_term_led.load(Acquire);
         let was_led_in_this_life = first_term_led != 0 && first_term_led <= term.0;
         let is_current = self.seen.standing.epoch.as_ref().is_some_and(|epoch| epoch.term == term);
-        let mut calls = calls.into_iter();
-        for at in 0.. {
-            if at % GROUP_CALLS_MAX == 0 {
-                self.warm(calls.as_slice().iter().take(GROUP_CALLS_MAX).map(|(_, call)| &call.request));
-            }
-            let Some((number, call)) = calls.next() else { break };
+        let mut calls = Warming::new(calls, |(_, call)| Some(&call.request));
+        while let Some((number, call)) = calls.next(self) {
             let taken = self.answering.taken.entry(sender).or_default();
             let is_new = number > *taken;
             *taken = number.max(*taken);

@@ -28,6 +28,27 @@ fn op_of(request: &Request) -> Option<&Op> {
     if let Request::Kv(op) = request { Some(op) } else { None }
 }
 
+/// Hands out items in their order, each group once its requests have been warmed.
+pub(super) struct Warming<T> {
+    items: std::vec::IntoIter<T>,
+    request_of: fn(&T) -> Option<&Request>,
+    taken: usize,
+}
+
+impl<T> Warming<T> {
+    pub fn new(items: Vec<T>, request_of: fn(&T) -> Option<&Request>) -> Self {
+        Self { items: items.into_iter(), request_of, taken: 0 }
+    }
+
+    pub fn next(&mut self, core: &Core) -> Option<T> {
+        if self.taken.is_multiple_of(GROUP_CALLS_MAX) {
+            core.warm(self.items.as_slice().iter().take(GROUP_CALLS_MAX).filter_map(self.request_of));
+        }
+        self.taken += 1;
+        self.items.next()
+    }
+}
+
 impl Core {
     /// Orders calls that arrived together by shard, from this core's own on, and loads what they will touch.
     ///
@@ -53,7 +74,7 @@ impl Core {
     }
 
     /// Starts loading what the requests will touch. Run one by one, each would wait for its own cache misses.
-    pub(super) fn warm<'a>(&self, requests: impl Iterator<Item = &'a Request>) {
+    fn warm<'a>(&self, requests: impl Iterator<Item = &'a Request>) {
         let mut keys = SmallVec::<[_; GROUP_KEYS_MAX]>::new();
         let mut writes = false;
         for op in requests.filter_map(op_of) {
