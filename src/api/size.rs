@@ -4,6 +4,8 @@ use super::{CompareTarget, KeyValue, Op, OpResult, Request, Response, Span};
 
 /// Covers the numbers and framing around one key or operation.
 const OVERHEAD_BYTES: usize = 64;
+/// A bare key in a list has a length, an offset and padding.
+const LISTED_KEY_OVERHEAD_BYTES: usize = 16;
 /// Requests that hold no keys or values are small.
 const OTHER_BYTES: usize = 1024;
 
@@ -56,7 +58,7 @@ impl Response {
         match self {
             Self::Kv(result) => result_bytes(result, overhead_bytes),
             Self::Lease(lease) => {
-                overhead_bytes + lease.keys.iter().map(|key| overhead_bytes + key.len()).sum::<usize>()
+                overhead_bytes + lease.keys.iter().map(|key| LISTED_KEY_OVERHEAD_BYTES + key.len()).sum::<usize>()
             }
             Self::Leases(ids) => size_of_val(ids.as_slice()),
             _ => OTHER_BYTES,
