@@ -144,8 +144,9 @@ fn http_requests_that_are_huge_deep_or_wide_are_refused() {
     assert_eq!(http_status(&node, &format!("Long: {}", "a".repeat(MIB)), ""), "431");
 
     let deep = format!("{}{{}}{}", r#"{"success":[{"request_txn":"#.repeat(DEPTH), "}]}".repeat(DEPTH));
-    let wide = format!(r#"{{"compare":[{}{{}}]}}"#, r#"{"key":"YQ"},"#.repeat(4 * MIB / 14));
-    for body in [deep, wide] {
+    let wide = |part: &str, count| format!(r#"{{"compare":[{}{{}}]}}"#, part.repeat(count));
+    // The last is just within the limit on items, and so is parsed whole.
+    for body in [deep, wide(r#"{"key":"YQ"},"#, 4 * MIB / 14), wide(r#"{"key":"YQ"},"#, 87_000)] {
         assert_eq!(http_status(&node, &format!("Content-Length: {}", body.len()), &body), "400");
     }
     assert_serves(&node);

@@ -31,10 +31,9 @@ use crate::types::Caller;
 /// How much longer than its protobuf form a request may be. Base64 takes 4 bytes for 3, and names take the rest.
 const JSON_GROWTH_MAX: usize = 2;
 
-/// A request may have this many objects, members and elements, and more for each operation that a transaction's
-/// branch may hold: enough for a compare and two ranges with every field set.
-const ITEMS_MAX: usize = 1 << 16;
-const ITEMS_PER_OP_MAX: usize = 64;
+/// An object, member or element takes far more memory than its text. A request may have one for each this many bytes
+/// that it may have.
+const ITEM_BYTES_MIN: usize = 24;
 
 /// A reply above this size, as protobuf, takes too long to turn into JSON on a core.
 const INLINE_REPLY_BYTES_MAX: usize = 32 << 10;
@@ -101,9 +100,8 @@ async fn convert<T: Send + 'static>(
 
 impl Route {
     fn requests(&'static self, service: &Rc<Service>, body: Body) -> inbound::Requests {
-        let items_max =
-            ITEMS_PER_OP_MAX.saturating_mul(service.node().settings().txn_ops_max).saturating_add(ITEMS_MAX);
-        let splitter = ObjectSplitter::new(JSON_GROWTH_MAX * message_bytes_max(service), items_max);
+        let bytes_max = JSON_GROWTH_MAX * message_bytes_max(service);
+        let splitter = ObjectSplitter::new(bytes_max, bytes_max / ITEM_BYTES_MIN);
         let objects = inbound::messages(Rc::clone(service), body, splitter);
         let requests = objects.map(|object| {
             let object = object?;

@@ -15,9 +15,10 @@ use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::{Code, Status};
 
-/// The most compares and operations in one request, nested ones included. Each takes far more memory than its
-/// encoding, and no request of the default size has room for this many puts.
+/// A compare or an operation takes far more memory than its encoding. A request may have this many, nested ones
+/// included, or more if they average as many bytes as a put of a two-byte key.
 const TXN_PARTS_MAX: usize = 1 << 18;
+const TXN_PART_BYTES_MIN: usize = 8;
 
 pub fn put(message: Bytes) -> Result<Request, Status> {
     Ok(Request::Kv(put_op(Message::decode(message)?)))
@@ -32,7 +33,8 @@ pub fn delete(message: Bytes) -> Result<Request, Status> {
 }
 
 pub fn txn(message: Bytes) -> Result<Request, Status> {
-    Ok(Request::Kv(txn_op(message, 1, &mut 0)?))
+    let mut parts_left = TXN_PARTS_MAX.max(message.len() / TXN_PART_BYTES_MIN);
+    Ok(Request::Kv(txn_op(message, 1, &mut parts_left)?))
 }
 
 pub fn compact(message: Bytes) -> Result<Request, Status> {
@@ -142,19 +144,16 @@ enum ShallowRequest {
     Delete(proto::DeleteRangeRequest),
 }
 
-fn txn_op(message: Bytes, depth: usize, part_count: &mut usize) -> Result<Op, Status> {
+fn txn_op(message: Bytes, depth: usize, parts_left: &mut usize) -> Result<Op, Status> {
     if depth > TXN_DEPTH_MAX {
         return Err(Error::TooManyOps.into());
     }
     let ShallowTxn { compare, success, failure } = Message::decode(message)?;
-    *part_count += compare.len() + success.len() + failure.len();
-    if *part_count > TXN_PARTS_MAX {
-        return Err(Error::TooManyOps.into());
-    }
+    *parts_left = parts_left.checked_sub(compare.len() + success.len() + failure.len()).ok_or(Error::TooManyOps)?;
     let mut branch = |ops: Vec<Bytes>| {
         let mut branch = Vec::with_capacity(ops.len());
         for op in ops {
-            branch.push(branch_op(op, depth, part_count)?);
+            branch.push(branch_op(op, depth, parts_left)?);
         }
         Ok::<_, Status>(branch)
     };
@@ -165,13 +164,13 @@ fn txn_op(message: Bytes, depth: usize, part_count: &mut usize) -> Result<Op, St
     }))
 }
 
-fn branch_op(message: Bytes, depth: usize, part_count: &mut usize) -> Result<Op, Status> {
+fn branch_op(message: Bytes, depth: usize, parts_left: &mut usize) -> Result<Op, Status> {
     let ShallowOp { request, txns } = Message::decode(message)?;
     match (request, &txns[..]) {
         (Some(ShallowRequest::Range(request)), []) => Ok(Op::Range(range_of(request)?)),
         (Some(ShallowRequest::Put(request)), []) => Ok(put_op(request)),
         (Some(ShallowRequest::Delete(request)), []) => Ok(delete_op(request)),
-        (None, [txn]) => txn_op(txn.clone(), depth + 1, part_count),
+        (None, [txn]) => txn_op(txn.clone(), depth + 1, parts_left),
         (None, []) => Err(Error::KeyNotFound.into()),
         _ => Err(Error::Malformed.into()),
     }
