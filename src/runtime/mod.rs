@@ -16,6 +16,7 @@ mod mail;
 mod peer;
 pub mod preflight;
 mod reader;
+mod release;
 mod ring;
 mod sealed;
 mod socket;
