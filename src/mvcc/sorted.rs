@@ -56,6 +56,16 @@ fn head(suffix: &[u8]) -> u64 {
     }
 }
 
+/// Compares by words. Prefixes are short, and calling `memcmp` would cost more than the comparison.
+fn strip_prefix<'k>(key: &'k [u8], prefix: &[u8]) -> Option<&'k [u8]> {
+    let (start, suffix) = key.split_at_checked(prefix.len())?;
+    let is_same = match (start.last_chunk::<8>(), prefix.last_chunk::<8>()) {
+        (Some(left), Some(right)) => left == right && start.as_chunks::<8>().0.iter().eq(prefix.as_chunks::<8>().0),
+        _ => start.iter().eq(prefix),
+    };
+    is_same.then_some(suffix)
+}
+
 /// Starts loading the items' keys into the cache together, where using them one by one would wait for each in turn.
 pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
     black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
@@ -120,9 +130,16 @@ impl<T: Keyed> Sorted<T> {
         self.items.get(self.count_heads_below(head(key.get(self.prefix.len()..)?)))
     }
 
+    /// As [`Sorted::count_through`] for a key that has the list's prefix, which it seldom needs to read.
+    pub fn guess_count_through(&self, key: &[u8]) -> usize {
+        let sought = head(key.get(self.prefix.len()..).unwrap_or_default());
+        let below = self.count_heads_below(sought);
+        if self.heads.get(below) == Some(&sought) { self.count_through(key) } else { below }
+    }
+
     /// As [`slice::binary_search`].
     pub fn search(&self, key: &[u8]) -> Result<usize, usize> {
-        let Some(suffix) = key.strip_prefix(self.prefix.as_slice()) else {
+        let Some(suffix) = strip_prefix(key, &self.prefix) else {
             return Err(if key < self.prefix.as_slice() { 0 } else { self.items.len() });
         };
         let sought = head(suffix);

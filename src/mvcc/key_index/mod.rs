@@ -347,7 +347,7 @@ impl KeyIndex {
                 let Body::Branch(separators, children) = &node.body else {
                     unreachable!("all leaves are at one depth")
                 };
-                *node = &children[separators.count_through(key)];
+                *node = &children[separators.guess_count_through(key)];
             }
             black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.width() as u64 ^ node.live));
             black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.warm_heads()));
