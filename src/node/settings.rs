@@ -112,7 +112,7 @@ impl Default for Limits {
             calls_per_core_max: 1 << 17,
             jobs_per_core_max: 4096,
             batch_bytes_max: 1 << 20,
-            pipelined_batch_bytes_min: 32 << 10,
+            pipelined_batch_bytes_min: 64 << 10,
             backlog_bytes_max: 2 << 30,
             retained_log_bytes: 128 << 20,
             checkpoint_log_bytes_min: 64 << 20,
