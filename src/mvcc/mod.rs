@@ -52,7 +52,7 @@ pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
 pub use range::Scan;
-pub use rehearse::read;
+pub use rehearse::{read, read_counting};
 pub use sorted::WARMED_KEYS;
 pub use validate::validate;
 pub use versions::Versions;

@@ -37,12 +37,13 @@ pub struct Scan {
     range: Range,
     revision: Revision,
     progress: Progress,
+    last_visits: usize,
 }
 
 impl Scan {
     pub fn new(range: Range, present: Revision, compacted: Revision) -> Result<Self, Error> {
         let revision = asked_revision(&range, present, compacted)?.unwrap_or(present);
-        Ok(Self { progress: Progress::new(&range), range, revision })
+        Ok(Self { progress: Progress::new(&range), range, revision, last_visits: 0 })
     }
 
     pub fn revision(&self) -> Revision {
@@ -61,7 +62,14 @@ impl Scan {
         budget: usize,
     ) -> Result<Option<RangeResult>, Error> {
         let allowance = &mut Allowance { visits: budget.max(1), ..Allowance::READ };
-        self.progress.step(&self.range, lent, self.revision, allowance)
+        let result = self.progress.step(&self.range, lent, self.revision, allowance);
+        self.last_visits = budget.max(1) - allowance.visits;
+        result
+    }
+
+    /// How many keys the last step visited.
+    pub fn last_visits(&self) -> usize {
+        self.last_visits
     }
 }
 

@@ -24,10 +24,24 @@ pub fn read<P: Deref<Target = Partition>>(
     present: Revision,
     compacted: Revision,
 ) -> Result<OpResult, Error> {
+    read_counting(op, lent, present, compacted, &mut 0)
+}
+
+/// As [`read`], and adds to `visits` how many keys of spans it looked at.
+pub fn read_counting<P: Deref<Target = Partition>>(
+    op: &Op,
+    lent: &Lent<P>,
+    present: Revision,
+    compacted: Revision,
+    visits: &mut usize,
+) -> Result<OpResult, Error> {
     debug_assert!(op.is_read_only());
     lent.check_held(present)?;
     let setting = Setting { seen: present, present, compacted, lease_exists: &|_| false };
-    Rehearsal::new(lent, setting, Allowance::READ).op(op)
+    let mut rehearsal = Rehearsal::new(lent, setting, Allowance::READ);
+    let result = rehearsal.op(op);
+    *visits += Allowance::READ.visits - rehearsal.allowance.visits;
+    result
 }
 
 pub(super) struct Setting<'a> {

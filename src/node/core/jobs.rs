@@ -3,7 +3,7 @@
 //! Most end in their first step, which is taken as they arrive. Once a poll has had its share of those, the rest wait
 //! in line, as do those that turn out long. Clients take turns in both lines.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::Core;
@@ -19,6 +19,8 @@ use crate::types::{Moment, ShardId};
 const ACTIVE_JOBS_MAX: usize = 4;
 /// First steps may visit as many keys as this many full steps, in a poll and again before the next.
 const FIRST_STEPS_MAX: usize = 8;
+/// Finding where this many ranges start takes about as long as a full step.
+const STARTS_PER_STEP: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -29,6 +31,8 @@ pub(super) struct Jobs {
     /// The clients whose jobs may not begin, and whether nobody's long ones may.
     held: BTreeSet<ClientId>,
     are_long_held: bool,
+    /// The clients that have lately taken their results, each with the earliest that a job of theirs is refused.
+    reprieves: BTreeMap<ClientId, Moment>,
     next_sweep: Moment,
 }
 
@@ -84,18 +88,24 @@ impl Job {
         self
     }
 
-    fn step(&mut self, node: &Node) -> Result<Option<Response>, Error> {
+    /// Adds to `visits` how many keys it looked at.
+    fn step(&mut self, node: &Node, visits: &mut usize) -> Result<Option<Response>, Error> {
         let (shard_count, shards) = (node.shards.len(), node.all_shards());
         let result = match &mut self.work {
             Work::Scan(scan) => {
                 let lent = Lent { shard_count, shards, partitions: &mut node.borrow(shards) };
-                scan.step(&lent, node.settings.limits.step_keys)?.map(OpResult::Range)
+                let result = scan.step(&lent, node.settings.limits.step_keys);
+                *visits += scan.last_visits();
+                result?.map(OpResult::Range)
             }
             Work::Txn { op, compacted } => {
                 let lent = Lent { shard_count, shards, partitions: &mut node.borrow(shards) };
-                Some(mvcc::read(op, &lent, self.present, *compacted)?)
+                Some(mvcc::read_counting(op, &lent, self.present, *compacted, visits)?)
             }
-            Work::Hash(hashing) => return Ok(hashing.step(node)?.map(Response::Hash)),
+            Work::Hash(hashing) => {
+                *visits += node.settings.limits.step_keys;
+                return Ok(hashing.step(node)?.map(Response::Hash));
+            }
         };
         Ok(result.map(Response::Kv))
     }
@@ -119,12 +129,15 @@ impl Hashing {
 }
 
 impl Core {
-    /// While a client is held, none of its ranges begins. Those that are held until their deadline are refused.
+    /// While a client is held, none of its ranges begins. They are refused once it has been held for a whole timeout.
     pub fn hold_ranges_of(&mut self, client: ClientId, is_held: bool) {
         if is_held {
             self.jobs.held.insert(client);
         } else {
             self.jobs.held.remove(&client);
+            if self.jobs.untried.has_any_of(client) || self.jobs.long.has_any_of(client) {
+                self.jobs.reprieves.insert(client, self.now + self.node.settings.request_timeout);
+            }
             self.jobs.untried.let_back_in(client);
             self.jobs.long.let_back_in(client);
         }
@@ -149,13 +162,9 @@ impl Core {
     }
 
     fn take_first_step(&mut self, mut job: Job) {
-        let (result, limits) = (job.step(&self.node).transpose(), &self.node.settings.limits);
-        self.jobs.first_step_keys += match &result {
-            Some(Ok(Response::Kv(OpResult::Range(range)))) => (range.count as usize).clamp(1, limits.step_keys),
-            _ if matches!(job.work, Work::Txn { .. }) => FIRST_STEPS_MAX * limits.step_keys,
-            _ => limits.step_keys,
-        };
-        let jobs = &mut self.jobs;
+        let (jobs, limits) = (&mut self.jobs, &self.node.settings.limits);
+        jobs.first_step_keys += limits.step_keys / STARTS_PER_STEP;
+        let result = job.step(&self.node, &mut jobs.first_step_keys).transpose();
         if let Some(result) = result {
             self.conclude_read(job.pending, job.present, result);
         } else if jobs.active.len() < ACTIVE_JOBS_MAX && !jobs.long.has_turns() && !jobs.are_long_held {
@@ -191,7 +200,7 @@ impl Core {
             jobs.active.extend(jobs.long.pop(&jobs.held));
         }
         if let Some(mut job) = jobs.active.pop_front() {
-            match job.step(&self.node).transpose() {
+            match job.step(&self.node, &mut 0).transpose() {
                 Some(result) => self.conclude_read(job.pending, job.present, result),
                 None => jobs.active.push_back(job),
             }
@@ -205,8 +214,10 @@ impl Core {
 
     /// Fails the jobs in line whose deadline is at or before `moment`.
     fn fail_waiting_jobs(&mut self, moment: Moment, error: Error) {
-        let late = [&mut self.jobs.untried, &mut self.jobs.long]
-            .map(|line| line.take_due(|job| job.pending.deadline <= moment));
+        let Jobs { untried, long, reprieves, .. } = &mut self.jobs;
+        reprieves.retain(|_, until| *until > moment);
+        let is_late = |job: &Job| job.pending.deadline <= moment && !reprieves.contains_key(&job.client());
+        let late = [untried, long].map(|line| line.take_due(is_late));
         late.into_iter().flatten().for_each(|job| self.respond(job.pending.origin, Err(error)));
     }
 

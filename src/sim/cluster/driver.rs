@@ -55,6 +55,7 @@ impl Cluster {
                     self.answer(ticket, outcome);
                 }
             }
+            Input::HoldRanges(client, is_held) => executor.core.hold_ranges_of(client, is_held),
             Input::Message { from, bytes } => {
                 self.trace = xxh3_64_with_seed(&bytes, self.trace);
                 let message = PeerMessage::decode(bytes).expect("a peer's message decodes");

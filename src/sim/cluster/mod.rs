@@ -76,6 +76,7 @@ struct Address {
 enum Input {
     Poll,
     Submit(Ticket, Box<Call>),
+    HoldRanges(ClientId, bool),
     Message {
         from: MemberId,
         bytes: Bytes,
@@ -220,6 +221,11 @@ impl Cluster {
             None => self.answer(ticket, Err(Error::Stopped)),
         }
         ticket
+    }
+
+    /// As the service does while a client has yet to take its results.
+    pub fn hold_ranges_of(&mut self, client: ClientId, place: usize, is_held: bool) {
+        self.cores(place).for_each(|to| self.schedule(self.now, to, Input::HoldRanges(client, is_held)));
     }
 
     pub fn run_until(&mut self, deadline: Moment) {

@@ -42,3 +42,25 @@ fn clients_take_turns_at_transactions_over_ranges() {
         assert!(served_before_polite(&answers) <= 8);
     });
 }
+
+#[test]
+fn held_ranges_outlast_their_deadline_only_while_their_client_takes_results() {
+    story_of(
+        |seed| Setup { nodes: 1, cores_max: 1, ..Setup::new(seed) },
+        |cluster: &mut Cluster| {
+            cluster.write(cluster.put_in_every_shard("key", "x"));
+            for client in [GREEDY, POLITE] {
+                cluster.hold_ranges_of(client, 0, true);
+                cluster.submit_as(client, 0, Call::internal(Request::Kv(get(Span::all()))));
+            }
+            for _ in 0..8 {
+                cluster.run_for(cluster.setup().settings.request_timeout / 4);
+                [false, true].into_iter().for_each(|is_held| cluster.hold_ranges_of(POLITE, 0, is_held));
+            }
+            cluster.hold_ranges_of(POLITE, 0, false);
+            cluster.run_to(|cluster| !cluster.has_unanswered());
+            let answers = cluster.take_answers().into_iter().map(|(ticket, outcome)| (ticket.client(), outcome.err()));
+            assert_eq!(Vec::from_iter(answers), [(GREEDY, Some(Error::TooManyRequests)), (POLITE, None)]);
+        },
+    );
+}
