@@ -120,6 +120,9 @@ class Node:
     def resident_bytes(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss
 
+    def open_file_count(self) -> int:
+        return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))
+
     def peak_resident_bytes(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) * 1024

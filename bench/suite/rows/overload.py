@@ -58,6 +58,8 @@ def _beside_crowd(opening: Callable[[bool], bytes], trial: Trial) -> Sample:
     node.call("kv/put", {"key": encoded(crowd.KEY), "value": encoded("v" * CROWD_VALUE_BYTES)})
     with crowd.connected(node, int(trial.flags["connections"]), opening(trial.flags["protocol"] == "native")):
         node.call("kv/put", {"key": encoded("/polite")})
+        # A server that dropped or never took the connections would need no memory for them.
+        wait_for("the node to hold them all", lambda: node.open_file_count() >= int(trial.flags["connections"]), 10)
         wait_for("the node to fall idle", node.is_idle, IDLE_SECONDS_MAX)
         return {"peak_resident_bytes": node.peak_resident_bytes()}
 
