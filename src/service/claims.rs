@@ -4,7 +4,7 @@
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
-use super::{Permit, Service};
+use super::{Permit, Service, Shared};
 use crate::api::{KeyValue, OpResult, Outcome, Reply, Response};
 use crate::node::{ClientId, Core};
 
@@ -24,7 +24,7 @@ pub struct Claim {
     service: Rc<Service>,
     client: ClientId,
     bytes: usize,
-    _permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 impl Claim {
@@ -49,13 +49,14 @@ fn sum_over_lists(result: &OpResult, measure: fn(&[KeyValue]) -> usize) -> usize
     }
 }
 
-/// A list shares its keys with the store, unless it is of keys only.
+/// A list shares its keys with the store, unless it is of keys only. A few of them tell which.
 fn list_bytes(kvs: &[KeyValue]) -> usize {
-    let bare = kvs.first().filter(|kv| kv.value().is_empty());
+    let is_bare = [kvs.first(), kvs.last()].iter().flatten().all(|kv| kv.value().is_empty());
+    let bare = kvs.get(kvs.len() / 2).filter(|kv| is_bare && kv.value().is_empty());
     size_of_val(kvs) + bare.map_or(0, |kv| kvs.len() * (kv.key().len() + BARE_KEY_BYTES))
 }
 
-/// True if the reply is to be encoded through [`Service::off_core`].
+/// True if the reply is to be encoded through [`Service::encode_off_core`].
 #[inline]
 pub fn is_bulky(reply: &Reply) -> bool {
     matches!(&reply.response, Response::Kv(result) if sum_over_lists(result, <[_]>::len) >= BULKY_KEYS_MIN)
@@ -68,7 +69,7 @@ impl Service {
     pub(super) fn claim(&self, client: ClientId, outcome: &mut Outcome) -> Option<Box<Claim>> {
         let Ok(reply @ Reply { response: Response::Kv(result), .. }) = &*outcome else { return None };
         let bytes = Some(sum_over_lists(result, list_bytes)).filter(|&bytes| bytes >= CLAIMED_BYTES_MIN)?;
-        let permit = self.shared.reserve_reply(bytes);
+        let permit = self.shared.reserve_reply(bytes.min(self.limits().reply_budget_bytes));
         if let Err(error) = permit
             && !reply.reports_change()
         {
@@ -77,7 +78,21 @@ impl Service {
         }
         self.change_claims(client, |claimed| claimed + bytes);
         let service = self.this.upgrade().expect("the service is running");
-        Some(Box::new(Claim { service, client, bytes, _permit: permit.ok() }))
+        Some(Box::new(Claim { service, client, bytes, permit: permit.ok() }))
+    }
+
+    /// The result's share of the budget goes back as `encode` begins, which needs one for the bytes.
+    pub async fn encode_off_core<T: Send + 'static>(
+        self: Rc<Self>,
+        mut claim: Option<Box<Claim>>,
+        encode: impl FnOnce(&Shared) -> T + Send + 'static,
+    ) -> T {
+        let permit = claim.as_mut().and_then(|claim| claim.permit.take());
+        let work = move |shared: &Shared| {
+            drop(permit);
+            encode(shared)
+        };
+        self.off_core(work).await
     }
 
     /// Claims come and go while the engine is borrowed, so it learns of them afterwards.

@@ -62,6 +62,12 @@ pub struct Permit {
     bytes: usize,
 }
 
+impl Permit {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
         self.budget.free_bytes.fetch_add(self.bytes, Ordering::Relaxed);

@@ -189,9 +189,15 @@ fn is_refused(deaf: &mut Grpc) -> bool {
 
 #[test]
 fn small_unread_grpc_replies_are_bounded_over_all_connections() {
+    const LOCKERS: u32 = 20;
     let node = Node::alone(&["--shards=1"]);
     let client = node.client();
     client.put("small", vec![7; 16_000]).wait().unwrap();
+    let mut polite = Grpc::connect(node.client_address(), 1 << 20);
+    polite.lock(LOCKERS);
+    wait_until("all wait for the lock", || {
+        client.execute(Range::new(Span::prefix("lock/"))).wait().unwrap().result.count == i64::from(LOCKERS)
+    });
     let mut crowd: Vec<Grpc> = Vec::new();
     loop {
         crowd.iter_mut().for_each(Grpc::take_a_byte);
@@ -203,9 +209,10 @@ fn small_unread_grpc_replies_are_bounded_over_all_connections() {
     }
     client.put("large", vec![7; 1 << 20]).wait().unwrap();
     assert_eq!(client.get("large").wait().unwrap().unwrap().value().len(), 1 << 20);
-    let mut polite = Grpc::connect(node.client_address(), 1 << 20);
     polite.ask(b"small", b"", 1);
-    assert!(!eventually("the reply begins", || polite.receive().ok_or(())).is_last);
+    let reply =
+        eventually("the reply begins", || polite.receive().filter(|frame| frame.stream > 2 * LOCKERS).ok_or(()));
+    assert!(!reply.is_last, "waiting for locks doesn't use up a connection's share");
     drop(crowd);
     wait_until("there is room again", || !is_refused(&mut Grpc::connect(node.client_address(), 0)));
 }

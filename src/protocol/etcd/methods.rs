@@ -155,6 +155,11 @@ impl Method {
         matches!(self.handler, Handler::ServerStream(_) | Handler::BidiStream(_))
     }
 
+    /// True if a call may stay open for as long as its client likes.
+    pub fn may_never_end(&self) -> bool {
+        self.streams_replies() || matches!(self.name, "Lock" | "Campaign")
+    }
+
     pub fn count_start(&self, service: &Service) -> GrpcCall {
         let kind = match self.handler {
             Handler::Direct(_) | Handler::Unary(_) => "unary",
@@ -213,10 +218,10 @@ impl Handler {
             Self::Direct(translation) => stream::once(async move {
                 let request = translation.decode(&session.service, only_message(&session, requests).await?)?;
                 let call = Call { request, caller: session.caller, once: None };
-                let (outcome, _claim) = session.service.call_claiming(call).await;
+                let (outcome, claim) = session.service.call_claiming(call).await;
                 let reply = outcome?;
                 if is_bulky(&reply) {
-                    session.service.off_core(move |shared| translation.answer(shared, reply)).await
+                    session.service.encode_off_core(claim, move |shared| translation.answer(shared, reply)).await
                 } else {
                     translation.answer(session.service.shared(), reply)
                 }

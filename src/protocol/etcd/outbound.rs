@@ -24,7 +24,7 @@ const BATCH_BYTES: usize = 64 << 10;
 pub struct Chunk {
     bytes: Vec<u8>,
     written: usize,
-    _permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 /// What a method answers. An error is the last item.
@@ -48,7 +48,12 @@ impl Chunk {
         };
         let mut bytes = Vec::new();
         append(message, length, &mut bytes);
-        Ok(Self { bytes, written: 0, _permit: permit })
+        Ok(Self { bytes, written: 0, permit })
+    }
+
+    /// What is left to write that no budget counts.
+    pub fn unbudgeted_bytes(&self) -> usize {
+        if self.permit.is_some() { 0 } else { self.remaining() }
     }
 
     /// Replaces the bytes by another form of them, under the same share of the budget.

@@ -26,10 +26,17 @@ pub enum Content {
     Streamed(&'static Method, Replies),
 }
 
+fn gateway_path(head: &Parts) -> Option<&str> {
+    ["/v3/", "/v3beta/"].iter().find_map(|prefix| head.uri.path().strip_prefix(prefix))
+}
+
+pub fn may_never_end(head: &Parts) -> bool {
+    gateway_path(head).and_then(gateway::method_at).is_some_and(Method::may_never_end)
+}
+
 /// With `pages_only`, as on a metrics port, the gateway doesn't exist.
 pub async fn respond(service: &Rc<Service>, head: Parts, body: Body, pages_only: bool) -> Response<Content> {
-    let gateway_path = ["/v3/", "/v3beta/"].iter().find_map(|prefix| head.uri.path().strip_prefix(prefix));
-    let (status, content_type, content) = match gateway_path.filter(|_| !pages_only) {
+    let (status, content_type, content) = match gateway_path(&head).filter(|_| !pages_only) {
         Some(path) => match gateway::call(service, path, &head, body).await {
             Ok(gateway::Output::One(chunk)) => (StatusCode::OK, JSON, Content::Whole(Some(chunk))),
             Ok(gateway::Output::Many(method, replies)) => (StatusCode::OK, JSON, Content::Streamed(method, replies)),

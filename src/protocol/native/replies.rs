@@ -41,6 +41,8 @@ pub(super) struct Replies {
     /// Requests whose replies have yet to reach the outbox, and the memory that they and their results keep alive.
     unanswered: Cell<usize>,
     unanswered_bytes: Cell<usize>,
+    /// The part of that memory which no budget counts.
+    small_request_bytes: Cell<usize>,
     tab: Tab,
     task: Cell<Option<Waker>>,
 }
@@ -58,19 +60,23 @@ type Encoded = (Vec<u8>, Option<Permit>);
 pub(super) struct Batch {
     replies: Rc<Replies>,
     bytes: usize,
+    small_bytes: usize,
     _permit: Option<Permit>,
 }
 
 impl Batch {
     pub fn new(replies: &Rc<Replies>, bytes: usize, permit: Option<Permit>) -> Self {
         replies.unanswered_bytes.update(|total| total + bytes);
-        Self { replies: replies.clone(), bytes, _permit: permit }
+        let small_bytes = bytes.saturating_sub(permit.as_ref().map_or(0, Permit::bytes));
+        replies.small_request_bytes.update(|total| total + small_bytes);
+        Self { replies: replies.clone(), bytes, small_bytes, _permit: permit }
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
         self.replies.unanswered_bytes.update(|total| total - self.bytes);
+        self.replies.small_request_bytes.update(|total| total - self.small_bytes);
     }
 }
 
@@ -122,6 +128,7 @@ impl Replies {
             encoded: RefCell::default(),
             unanswered: Cell::new(0),
             unanswered_bytes: Cell::new(0),
+            small_request_bytes: Cell::new(0),
             task: Cell::new(None),
         })
     }
@@ -129,8 +136,9 @@ impl Replies {
     /// Tells the node what the connection holds, and learns whether memory is short. Large frames have their permits.
     #[inline]
     pub fn settle_tab(&self) {
-        let unwritten_bytes = self.outbox.borrow().held_bytes().min(UNWRITTEN_BYTES_MAX + LARGE_BYTES);
-        self.tab.set(unwritten_bytes + self.unanswered.get() * REQUEST_BYTES + self.unanswered_bytes.get());
+        let budgeted_bytes = self.permits.borrow().iter().map(Permit::bytes).sum();
+        let unwritten_bytes = self.outbox.borrow().held_bytes().saturating_sub(budgeted_bytes);
+        self.tab.set(unwritten_bytes + self.unanswered.get() * REQUEST_BYTES + self.small_request_bytes.get());
     }
 
     #[inline]
@@ -233,12 +241,12 @@ impl Replies {
         if self.may_start_bulky()
             && let Some(Waiting { id, outcome, claim }) = self.take_if_room(&self.bulky)
         {
-            let encoding = self.service.clone().off_core(move |shared| {
+            let encoding = self.service.clone().encode_off_core(claim, move |shared| {
                 let mut frame = Vec::new();
                 let permit = put_budgeted(shared, &mut frame, id, outcome);
                 (frame, permit)
             });
-            self.encoding.replace(Some(encoding.inspect(|_| drop(claim)).boxed_local()));
+            self.encoding.replace(Some(encoding.boxed_local()));
         }
         let mut encoding = self.encoding.borrow_mut();
         if let Some(Poll::Ready(encoded)) = encoding.as_mut().map(|encoding| encoding.poll_unpin(context)) {

@@ -31,6 +31,10 @@ fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
+fn with_length(bytes: &[u8]) -> Vec<u8> {
+    [&[bytes.len() as u8], bytes].concat()
+}
+
 impl Grpc {
     /// Each call may be sent `stream_window_bytes` of its reply.
     pub fn connect(address: SocketAddr, stream_window_bytes: u32) -> Self {
@@ -44,19 +48,28 @@ impl Grpc {
 
     /// Starts `count` calls of a range.
     pub fn ask(&mut self, key: &[u8], end: &[u8], count: u32) {
+        let message = [vec![0x0a], with_length(key), vec![0x12], with_length(end)].concat();
+        self.call("/etcdserverpb.KV/Range", &message, count);
+    }
+
+    /// Starts `count` calls, each with a lease of its own, that want one lock.
+    pub fn lock(&mut self, count: u32) {
+        self.call("/v3lockpb.Lock/Lock", &[vec![0x0a], with_length(b"lock")].concat(), count);
+    }
+
+    fn call(&mut self, path: &str, message: &[u8], count: u32) {
         let fields = [
             (":method", "POST"),
             (":scheme", "http"),
-            (":path", "/etcdserverpb.KV/Range"),
+            (":path", path),
             (":authority", "test"),
             ("content-type", "application/grpc"),
         ];
-        let with_length = |bytes: &[u8]| [&[bytes.len() as u8], bytes].concat();
+
         let field =
             |(name, value): (&str, &str)| [vec![0], with_length(name.as_bytes()), with_length(value.as_bytes())];
         let head = fields.map(field).as_flattened().concat();
-        let message = [vec![0x0a], with_length(key), vec![0x12], with_length(end)].concat();
-        let body = [vec![0; 4], with_length(&message)].concat();
+        let body = [vec![0; 4], with_length(message)].concat();
         let streams = (self.calls..self.calls + count).map(|call| 2 * call + 1);
         let calls = streams.flat_map(|id| [frame(HEADERS, END_HEADERS, id, &head), frame(DATA, END_STREAM, id, &body)]);
         self.socket.write_all(&calls.flatten().collect::<Vec<_>>()).unwrap();

@@ -61,6 +61,10 @@ pub enum Output {
     Many(&'static Method, Replies),
 }
 
+pub fn method_at(path: &str) -> Option<&'static Method> {
+    ROUTES.get(path).map(|route| route.method)
+}
+
 /// Calls the method at `path`. A failure before the first reply gives its code and the response's text.
 pub async fn call(service: &Rc<Service>, path: &str, head: &Parts, body: Body) -> Result<Output, (Code, Vec<u8>)> {
     let failed = |status: Status| (status.code, json::failure(&status));

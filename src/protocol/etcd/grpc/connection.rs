@@ -265,8 +265,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 self.release(tag);
                 continue;
             };
-            let encoding = Rc::clone(&self.service).off_core(move |shared| translation.answer(shared, outcome?));
-            self.encoding = Some((tag, encoding.inspect(|_| drop(claim)).boxed_local()));
+            let encoding =
+                Rc::clone(&self.service).encode_off_core(claim, move |shared| translation.answer(shared, outcome?));
+            self.encoding = Some((tag, encoding.boxed_local()));
         }
     }
 

@@ -28,6 +28,7 @@ const BACKLOG_BYTES_MAX: u64 = 4 << 20;
 pub struct Backlog {
     queued_bytes_total: Cell<u64>,
     left_bytes_total: Cell<u64>,
+    small_bytes: Cell<usize>,
     is_memory_short: Cell<bool>,
     waiting: RefCell<Vec<Waker>>,
 }
@@ -41,9 +42,9 @@ impl Backlog {
         self.bytes() < if self.is_memory_short.get() { TAB_STEP_BYTES as u64 } else { BACKLOG_BYTES_MAX }
     }
 
-    /// What is not surely within the budget for large replies.
+    /// What is not within the budget for large replies.
     pub fn small_bytes(&self) -> usize {
-        self.bytes().min(BACKLOG_BYTES_MAX) as usize
+        self.small_bytes.get()
     }
 
     pub fn set_memory_short(&self, is_short: bool) {
@@ -87,8 +88,10 @@ impl Buf for Outgoing {
     }
 
     fn advance(&mut self, count: usize) {
+        let small_bytes = count.min(self.chunk.unbudgeted_bytes());
         self.chunk.advance(count);
         if let Some(backlog) = &self.backlog {
+            backlog.small_bytes.update(|total| total - small_bytes);
             backlog.left_bytes_total.update(|total| total + count as u64);
             backlog.wake_if_room();
         }
@@ -124,6 +127,7 @@ impl Responder {
         }
         if let Some(backlog) = backlog {
             backlog.queued_bytes_total.update(|total| total + chunk.remaining() as u64);
+            backlog.small_bytes.update(|total| total + chunk.unbudgeted_bytes());
         }
         self.body.as_mut()?.send_data(Outgoing { chunk, backlog: backlog.cloned() }, false).ok()
     }

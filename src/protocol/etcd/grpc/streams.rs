@@ -52,7 +52,7 @@ pub struct Exchange {
 
 impl Exchange {
     pub async fn serve_call(mut self, method: &Method, mut replies: Replies) -> Option<()> {
-        let _permit = match method.streams_replies().then(|| self.become_stream()).transpose() {
+        let _permit = match method.may_never_end().then(|| self.become_stream()).transpose() {
             Ok(permit) => permit,
             Err(error) => return self.responder.finish(Err(error.into())),
         };
@@ -74,15 +74,15 @@ impl Exchange {
 
     /// Over TLS, HTTP clients choose HTTP/2 for the gateway and the pages too.
     pub async fn serve_web(mut self, head: Parts, body: Body) -> Option<()> {
+        let Ok(_permit) = web::may_never_end(&head).then(|| self.become_stream()).transpose() else {
+            self.responder.refuse();
+            return None;
+        };
         let service = Rc::clone(&self.service);
         let mut answering = Box::pin(web::respond(&service, head, body, false));
         let (head, content) =
             self.unless_canceled(true, |context| answering.as_mut().poll(context)).await?.into_parts();
-        let Ok(_permit) = matches!(content, web::Content::Streamed(..)).then(|| self.become_stream()).transpose()
-        else {
-            self.responder.refuse();
-            return None;
-        };
+
         self.responder.begin(http::Response::from_parts(head, ()))?;
         match content {
             web::Content::Whole(chunk) => self.send(chunk?, None).await?,
@@ -95,7 +95,7 @@ impl Exchange {
         self.responder.end()
     }
 
-    /// A stream may never end, so it must not be what keeps memory short for the calls that do.
+    /// A stream or a wait for a lock may never end, so it must not keep memory short for the calls that would end it.
     fn become_stream(&mut self) -> Result<Permit, Error> {
         self.brief = None;
         self.service.reserve_stream(EXCHANGE_BYTES)
