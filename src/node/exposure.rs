@@ -30,6 +30,8 @@ pub(super) struct Exposure {
     /// A frontier has been confirmed by a quorum since the process started. Until then this node may be behind what
     /// it showed in an earlier life.
     is_confirmed: bool,
+    /// Its state is of another history than the cluster's.
+    is_withdrawn: bool,
     /// How many readers need each revision to stay readable.
     pins: BTreeMap<Revision, usize>,
 }
@@ -150,6 +152,14 @@ impl Node {
         }
     }
 
+    /// The node serves nothing for the rest of this life. True the first time.
+    pub(super) fn withdraw(&self) -> bool {
+        let mut exposure = self.exposure.lock();
+        let was_withdrawn = std::mem::replace(&mut exposure.is_withdrawn, true);
+        self.update_serving(&exposure);
+        !was_withdrawn
+    }
+
     /// The exposed position has reached a frontier that a quorum confirmed.
     pub(super) fn mark_confirmed(&self, out: &mut Outbox) {
         if !self.is_serving.load(Acquire) {
@@ -161,7 +171,7 @@ impl Node {
     }
 
     fn update_serving(&self, exposure: &Exposure) {
-        let is_serving = exposure.is_confirmed && exposure.position >= exposure.floor;
+        let is_serving = exposure.is_confirmed && exposure.position >= exposure.floor && !exposure.is_withdrawn;
         if self.is_serving.load(Acquire) != is_serving {
             self.is_serving.store(is_serving, Release);
         }

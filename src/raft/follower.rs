@@ -8,7 +8,19 @@ use crate::types::{Configuration, Entry, EntryId, LogIndex};
 impl Raft {
     /// A leader says that this entry is committed. It is remembered if the entry hasn't arrived yet.
     pub fn learn_commit(&mut self, id: EntryId) {
+        self.check_committed(id);
         self.log.learn_commit(id);
+    }
+
+    /// True once a leader has committed an entry where this log had committed another. Only disks that lost what they
+    /// had made durable can bring that about.
+    pub fn is_contradicted(&self) -> bool {
+        self.is_contradicted
+    }
+
+    fn check_committed(&mut self, id: EntryId) {
+        let differs = self.log.id_at(id.index).map_or(id.term > self.log.committed().term, |own| own != id);
+        self.is_contradicted |= id.index <= self.commit() && differs;
     }
 
     /// A durable checkpoint of committed state up to `base` has arrived. A log that holds `base` is kept, since its
@@ -43,7 +55,7 @@ impl Raft {
 
     pub(super) fn handle_heartbeat(&mut self, from: MemberId, commit: EntryId, round: RoundId) {
         if self.follow(from) {
-            self.log.learn_commit(commit);
+            self.learn_commit(commit);
             // This says only that no later term has been promised anything, and promises are durable before they leave.
             self.send(from, Body::HeartbeatReply { last: self.last().index, round });
         }
@@ -70,6 +82,8 @@ impl Raft {
             Some(place_of_base) => entries[place_of_base as usize].id,
             None => previous,
         };
+        let claimed = entries.iter().map(|entry| entry.id).rfind(|id| id.index <= commit.min(self.commit()));
+        claimed.into_iter().for_each(|id| self.check_committed(id));
         if !self.log.holds(anchor) {
             if anchor.index > self.commit() {
                 let hint = self.log.last_compatible_with(anchor).unwrap_or(base);

@@ -109,6 +109,7 @@ pub struct Raft {
     log: Log,
     writes: Writes,
     refuses_pre_votes: bool,
+    is_contradicted: bool,
     /// The latest time that the driver has passed in.
     now: Moment,
     outbox: Vec<Action>,
@@ -126,6 +127,7 @@ impl Raft {
             log,
             writes: Writes::new(hard_state),
             refuses_pre_votes: false,
+            is_contradicted: false,
             now,
             outbox: Vec::new(),
         }

@@ -108,6 +108,7 @@ impl Shard {
         self.raft.refuse_pre_votes(self.node.refuses_pre_votes.load(Acquire));
         let last = self.raft.last();
         self.raft.handle_message(now, from, message);
+        self.withdraw_if_contradicted();
         self.has_unwritten_input |= self.raft.last() != last;
     }
 
@@ -142,6 +143,18 @@ impl Shard {
 
     pub(super) fn learn_commit(&mut self, id: EntryId) {
         self.raft.learn_commit(id);
+        self.withdraw_if_contradicted();
+    }
+
+    /// The node stays up, since a restart would cure nothing.
+    fn withdraw_if_contradicted(&self) {
+        if self.raft.is_contradicted() && self.node.withdraw() {
+            tracing::error!(
+                shard = self.id.0,
+                "this member holds committed writes that the cluster has lost, and serves nothing: other members' data \
+                 was put back to an older copy. Keep its data directory, and rebuild it; see docs/recovery.md"
+            );
+        }
     }
 
     fn resign(&mut self, term: Term) {
