@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Core;
 use super::calls::{Origin, Pending};
@@ -21,6 +22,8 @@ const ACTIVE_JOBS_MAX: usize = 4;
 const FIRST_STEPS_MAX: usize = 8;
 /// Finding where this many ranges start takes about as long as a full step.
 const STARTS_PER_STEP: usize = 64;
+/// A job that waits pins history, so even one whose client keeps reading waits only this many timeouts longer.
+const REPRIEVE_TIMEOUTS_MAX: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -60,6 +63,11 @@ pub(super) struct Hashing {
     shard: ShardId,
     hasher: Hasher,
     sum: u64,
+}
+
+fn spans_in(op: &Op) -> usize {
+    let Op::Txn(txn) = op else { return 1 };
+    txn.compare.len() + txn.success.iter().chain(&txn.failure).map(spans_in).sum::<usize>()
 }
 
 impl Work {
@@ -163,7 +171,8 @@ impl Core {
 
     fn take_first_step(&mut self, mut job: Job) {
         let (jobs, limits) = (&mut self.jobs, &self.node.settings.limits);
-        jobs.first_step_keys += limits.step_keys / STARTS_PER_STEP;
+        let starts = if let Work::Txn { op, .. } = &job.work { spans_in(op) } else { 1 };
+        jobs.first_step_keys += starts * limits.step_keys.div_ceil(STARTS_PER_STEP);
         let result = job.step(&self.node, &mut jobs.first_step_keys).transpose();
         if let Some(result) = result {
             self.conclude_read(job.pending, job.present, result);
@@ -216,7 +225,11 @@ impl Core {
     fn fail_waiting_jobs(&mut self, moment: Moment, error: Error) {
         let Jobs { untried, long, reprieves, .. } = &mut self.jobs;
         reprieves.retain(|_, until| *until > moment);
-        let is_late = |job: &Job| job.pending.deadline <= moment && !reprieves.contains_key(&job.client());
+        let reprieve_max = self.node.settings.request_timeout * REPRIEVE_TIMEOUTS_MAX;
+        let is_late = |job: &Job| {
+            let reprieve = if reprieves.contains_key(&job.client()) { reprieve_max } else { Duration::ZERO };
+            job.pending.deadline + reprieve <= moment
+        };
         let late = [untried, long].map(|line| line.take_due(is_late));
         late.into_iter().flatten().for_each(|job| self.respond(job.pending.origin, Err(error)));
     }

@@ -37,10 +37,12 @@ fn a_long_range_overtakes_those_of_a_greedy_client_whose_excess_is_refused() {
 
 #[test]
 fn clients_take_turns_at_transactions_over_ranges() {
-    with_answers(&Op::Txn(Txn { success: vec![get(Span::all())], ..Txn::default() }), |answers| {
-        assert!(answers.iter().all(|(_, outcome)| outcome.is_ok()));
-        assert!(served_before_polite(&answers) <= 8);
-    });
+    for success in [vec![get(Span::all())], vec![get(Span::prefix("absent")); 40]] {
+        with_answers(&Op::Txn(Txn { success, ..Txn::default() }), |answers| {
+            assert!(answers.iter().all(|(_, outcome)| outcome.is_ok()));
+            assert!(served_before_polite(&answers) <= 8);
+        });
+    }
 }
 
 #[test]

@@ -63,7 +63,8 @@ fn a_snapshot_that_is_overtaken_by_another_ends_on_the_newer() {
         cluster.network.heal();
         let primary = cluster.wait_for_primary();
         cluster.run_to(|cluster| cluster.count(primary, Path::SnapshotSent) > 0);
-        cluster.run_for(millis(1));
+        cluster.run_to(|cluster| cluster.disk(follower).paths().iter().any(|path| path.ends_with(".partial")));
+        assert_eq!(cluster.count(follower, Path::SnapshotInstalled), 0, "the first is still on its way");
         cluster.force_snapshot(follower, |cluster| _ = cluster.write(put("k", "newer")));
         cluster.restart(follower, Crash::PowerLoss);
         cluster.settle();
