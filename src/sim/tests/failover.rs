@@ -99,6 +99,7 @@ fn a_long_step_that_was_announced_deposes_nobody() {
         cluster.run_for(millis(8));
         cluster.pause(primary, millis(600));
         cluster.run_for(millis(608));
+        assert_eq!(cluster.node(first).expect("it runs").header().term, term, "the silence began no epoch");
         [first, second].into_iter().for_each(|follower| cluster.pause(follower, millis(1000)));
         assert_eq!(cluster.wait(step).map(|reply| reply.header.term), Ok(term));
     });
