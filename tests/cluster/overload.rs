@@ -100,8 +100,11 @@ fn filled_node() -> Node {
 /// A polite client's ranges take turns with a greedy one's, so those would be done too, were they not held back.
 fn overtake_the_greedy_ranges(node: &Node) {
     let client = node.client();
-    for _ in 0..GREEDY_RANGES / 2 {
-        assert_eq!(client.execute(Range::new(Span::prefix("k"))).wait().unwrap().result.kvs.len(), STORE_KEYS);
+    // It walks every key and returns none, so that all are done long before the node gives up on the greedy ones.
+    let filtered = Range { max_mod_revision: flotilla::api::Revision::FIRST, ..Range::new(Span::prefix("k")) };
+    for _ in 0..GREEDY_RANGES {
+        let found = client.execute(filtered.clone()).wait().unwrap().result;
+        assert_eq!((found.kvs.len(), found.count), (0, STORE_KEYS as i64));
     }
     wait_until("half of them still wait", || node.metric("flotilla_requests_in_flight") >= GREEDY_RANGES as f64 / 2.0);
 }
