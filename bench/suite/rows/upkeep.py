@@ -10,6 +10,8 @@ from ..trial import Flags, Sample, Trial
 
 PROBE: Flags = {"rate": 1000, **MILLION_KEYS}
 WORST_PUT_US_MAX = 25_000
+RELEASE_SECONDS = 3
+"""Long enough for the files that a checkpoint replaces to be freed."""
 KEY_AND_VALUE_BYTES = len("/loadgen/") + 10 + 256
 
 
@@ -78,7 +80,9 @@ def _during_checkpoint(trial: Trial) -> Sample:
 
     # A tiny store's log needs large values to grow soon.
     writes = trial.but({"value-size": 64 << 10} if trial.settings.smoke else {"rate": 100_000})
-    return writes.load_during(lambda: wait_for("checkpoints", all_have_checkpointed, interval_seconds=0.1))
+    return writes.load_during(
+        lambda: wait_for("checkpoints", all_have_checkpointed, interval_seconds=0.1), after_seconds=RELEASE_SECONDS
+    )
 
 
 def _worst_put(
