@@ -152,7 +152,11 @@ impl Node {
         }
     }
 
-    /// The node serves nothing for the rest of this life. True the first time.
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.exposure.lock().is_withdrawn
+    }
+
+    /// The node serves no reads, and never leads, for the rest of this life. True the first time.
     pub(super) fn withdraw(&self) -> bool {
         let mut exposure = self.exposure.lock();
         let was_withdrawn = std::mem::replace(&mut exposure.is_withdrawn, true);

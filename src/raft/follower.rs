@@ -82,7 +82,8 @@ impl Raft {
             Some(place_of_base) => entries[place_of_base as usize].id,
             None => previous,
         };
-        let claimed = entries.iter().map(|entry| entry.id).rfind(|id| id.index <= commit.min(self.commit()));
+        let mut ids = std::iter::once(previous).chain(entries.iter().map(|entry| entry.id));
+        let claimed = ids.rfind(|id| id.index <= commit.min(self.commit()));
         claimed.into_iter().for_each(|id| self.check_committed(id));
         if !self.log.holds(anchor) {
             if anchor.index > self.commit() {

@@ -151,7 +151,7 @@ impl Shard {
         if self.raft.is_contradicted() && self.node.withdraw() {
             tracing::error!(
                 shard = self.id.0,
-                "this member holds committed writes that the cluster has lost, and serves nothing: other members' data \
+                "this member holds committed writes that the cluster has lost, and serves no reads: other members' data \
                  was put back to an older copy. Keep its data directory, and rebuild it; see docs/recovery.md"
             );
         }

@@ -268,7 +268,7 @@ impl Steward {
     }
 
     fn may_campaign(&self) -> bool {
-        self.leaving.is_none() && !self.reports.iter().any(|report| report.is_disk_stalled)
+        self.leaving.is_none() && !self.reports.iter().any(|report| report.is_disk_stalled) && !self.node.is_withdrawn()
     }
 
     fn pulse(&mut self, now: Moment, peers: &[MemberId], out: &mut Outbox) {
