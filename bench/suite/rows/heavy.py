@@ -20,6 +20,8 @@ def _put_small_values(trial: Trial) -> Sample:
 LARGE = Group(
     "large",
     [
+        replace(rate("get-1m", "linearizable get, 1M keys", {"workload": "get", "keys": 10**6}), filled=True),
+        replace(rate("put-1m", "put, 1M keys", {"keys": 10**6}), filled=True),
         replace(rate("get-10m", "linearizable get, 10M keys", {"workload": "get", "keys": 10**7}), filled=True),
         replace(rate("put-10m", "put, 10M keys", {"keys": 10**7}), filled=True),
     ],
