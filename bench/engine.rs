@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Term, Txn};
-use flotilla::node::{self, Core, GROUP_CALLS_MAX, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
-use flotilla::order::Sequencer;
-use flotilla::sim::disk::FakeDisk;
-use flotilla::types::{Moment, Position, ShardId};
+use flotilla::engine::node::{
+    self, Core, GROUP_CALLS_MAX, Host, Identity, Image, Node, Output, Settings, Shard, Ticket,
+};
+use flotilla::engine::order::Sequencer;
+use flotilla::engine::types::{Moment, Position, ShardId};
+use flotilla::testing::sim::disk::FakeDisk;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

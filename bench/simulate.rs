@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use flotilla::sim;
+use flotilla::testing::sim;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use fastrand::Rng;
 use flotilla::api::{LeaseId, Revision, Span};
-use flotilla::types::ShardId;
+use flotilla::engine::types::ShardId;
 
 pub use self::jobs::run_once;
 pub use self::watchers::Local;

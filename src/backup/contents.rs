@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::BackupError;
 use super::error::ensure;
 use crate::api::{AuthRequest, AuthResponse, KeyValue, LEASE_TTL_SECONDS_MAX, LeaseId, Member, Revision};
-use crate::auth::{AuthState, UNDRAWN_KEY};
-use crate::meta::{Lease, MetaChange};
-use crate::mvcc::Order;
-use crate::node::Image;
-use crate::types::{Position, Seq, ShardId};
+use crate::engine::auth::{AuthState, UNDRAWN_KEY};
+use crate::engine::meta::{Lease, MetaChange};
+use crate::engine::mvcc::Order;
+use crate::engine::node::Image;
+use crate::engine::types::{Position, Seq, ShardId};
 
 /// Leaves room for more writes than a cluster will ever take.
 const REVISION_MAX: Revision = Revision(i64::MAX / 2);

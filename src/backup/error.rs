@@ -1,7 +1,7 @@
 //! Why a backup cannot be written or read.
 
 use super::FORMAT_VERSION;
-use crate::types::Undecodable;
+use crate::engine::types::Undecodable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {

@@ -7,11 +7,11 @@ use sha2::{Digest, Sha256};
 
 use super::trailer::{BODY_MULTIPLE_BYTES, TRAILER_BYTES};
 use super::{BackupError, Contents, TrailerCheck, Writer, read};
-use crate::fuzzing::{Target, pieces};
-use crate::meta::Meta;
-use crate::mvcc::fixture::Store;
-use crate::node::Image;
-use crate::node::fuzzing::example_meta;
+use crate::engine::meta::Meta;
+use crate::engine::node::Image;
+use crate::engine::node::fuzzing::example_meta;
+use crate::testing::fixture::Store;
+use crate::testing::fuzzing::{Target, pieces};
 
 /// The input is a file's body, which gets a valid trailer.
 pub const BACKUP: Target = Target {

@@ -6,8 +6,8 @@ use super::error::ensure;
 use super::format::{FORMAT_VERSION, Head, MAGIC, SavedLease, section};
 use super::{BackupError, Contents, verify};
 use crate::api::KeyValue;
-use crate::auth::AuthChange;
-use crate::types::{SHARDS_MAX, decode};
+use crate::engine::auth::AuthChange;
+use crate::engine::types::{SHARDS_MAX, decode};
 
 /// Nothing is decoded until the whole file's checksum holds.
 pub fn read(file: &mut (impl Read + Seek)) -> Result<Contents, BackupError> {

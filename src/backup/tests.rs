@@ -7,10 +7,10 @@ use sha2::{Digest, Sha256};
 use super::fuzzing::restored;
 use super::*;
 use crate::api::*;
-use crate::mvcc::fixture::{Generator, Store, put};
-use crate::mvcc::{Partition, Replica};
-use crate::node::fuzzing::{SIGNING_KEY, example_meta};
-use crate::types::{Caller, Encode, ShardId};
+use crate::engine::mvcc::{Partition, Replica};
+use crate::engine::node::fuzzing::{SIGNING_KEY, example_meta};
+use crate::engine::types::{Caller, Encode, ShardId};
+use crate::testing::fixture::{Generator, Store, put};
 
 struct Serving<'a>(&'a Store);
 

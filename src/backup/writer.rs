@@ -6,10 +6,10 @@ use sha2::{Digest, Sha256};
 use super::format::{FORMAT_VERSION, Head, MAGIC, SavedLease, section};
 use super::trailer::BODY_MULTIPLE_BYTES;
 use crate::api::{Error, Revision};
-use crate::auth::AuthChange;
-use crate::meta::{Meta, MetaChange};
-use crate::mvcc::{Replica, Versions};
-use crate::types::{Encode, ShardId};
+use crate::engine::auth::AuthChange;
+use crate::engine::meta::{Meta, MetaChange};
+use crate::engine::mvcc::{Replica, Versions};
+use crate::engine::types::{Encode, ShardId};
 
 /// About how much one step lists, encodes and hashes.
 const STEP_BYTES: usize = 128 << 10;

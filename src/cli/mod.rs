@@ -69,7 +69,7 @@ impl Cli {
             Command::Top(command) => command.run(&self.connection).map(|()| ExitCode::SUCCESS),
             Command::Doctor(command) => command.run(out),
             Command::Version => {
-                let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::native::VERSION);
+                let (version, protocol) = (env!("CARGO_PKG_VERSION"), crate::wire::VERSION);
                 let text = format!("flotilla version: {version}\nnative protocol version: {protocol}");
                 out.show(|| serde_json::json!({ "version": version, "protocol": protocol }), |out| out.line(text))?;
                 Ok(ExitCode::SUCCESS)

@@ -16,8 +16,8 @@ use super::output::Printer;
 use crate::api::Term;
 use crate::backup::{self, BackupError, Contents, TrailerCheck, etcd};
 use crate::config::{Address, Founding, InitialCluster, PEER_URL_DEFAULT, default_data_dir, default_shard_count};
+use crate::engine::types::SHARDS_MAX;
 use crate::runtime::DataDir;
-use crate::types::SHARDS_MAX;
 
 /// Enough of a file to tell its kind.
 const START_BYTES: u64 = 64;

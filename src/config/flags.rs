@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, Args, ValueEnum, value_parser};
 
 use super::{Address, Founding, InitialCluster};
-use crate::types::SHARDS_MAX;
+use crate::engine::types::SHARDS_MAX;
 
 /// The highest core number that the kernel's affinity calls take.
 const CORE_MAX: usize = 1023;

@@ -10,8 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Address, urls};
 use crate::api::{ClusterId, Member, MemberId};
-use crate::node::Image;
-use crate::types::{Encode, Position};
+use crate::engine::node::Image;
+use crate::engine::types::{Encode, Position};
 
 /// `--initial-cluster`: `NAME=URL,...`, where a name may come more than once.
 #[derive(Clone, Debug, PartialEq, Eq)]

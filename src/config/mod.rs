@@ -26,8 +26,9 @@ pub use security::{KeyPairFiles, TlsOptions};
 
 use self::flags::{CompactionMode, Flags};
 use self::sources::Given;
-use crate::node::{self, AutoCompaction, Settings};
-use crate::{service, watch};
+use crate::engine::node::{self, AutoCompaction, Settings};
+use crate::engine::watch;
+use crate::serve;
 
 /// The rest of the memory is for logs, snapshots in transit and clients' buffers.
 pub const QUOTA_SHARE_OF_MEMORY: u64 = 3;
@@ -53,7 +54,7 @@ pub struct Config {
     /// A member's certificate must name the address that it connects from.
     pub checks_peer_address: bool,
     pub settings: Settings,
-    pub limits: service::Limits,
+    pub limits: serve::Limits,
     pub watch_limits: watch::Limits,
     pub log: LogOptions,
     /// Warnings for the log, once there is one.
@@ -70,7 +71,7 @@ pub struct LogOptions {
 /// One core is left for interrupts and the kernel's I/O workers, unless the operator has named the cores. Every write
 /// waits for the slowest shard, so an executor that has to share its core slows them all.
 pub fn default_shard_count(core_count: usize, are_cores_named: bool) -> usize {
-    (core_count - usize::from(!are_cores_named)).clamp(1, crate::types::SHARDS_MAX)
+    (core_count - usize::from(!are_cores_named)).clamp(1, crate::engine::types::SHARDS_MAX)
 }
 
 impl Config {
@@ -225,10 +226,10 @@ fn auto_compaction(flags: &Flags) -> anyhow::Result<Option<AutoCompaction>> {
     })
 }
 
-fn limits(flags: &Flags, memory_bytes: u64) -> service::Limits {
-    let default = service::Limits::for_memory(memory_bytes);
+fn limits(flags: &Flags, memory_bytes: u64) -> serve::Limits {
+    let default = serve::Limits::for_memory(memory_bytes);
     let request_bytes_max = flags.max_request_bytes as usize;
-    service::Limits {
+    serve::Limits {
         request_bytes_max,
         request_budget_bytes: default.request_budget_bytes.max(4 * request_bytes_max),
         streams_per_connection_max: flags.max_concurrent_streams.unwrap_or(default.streams_per_connection_max),

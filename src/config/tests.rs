@@ -3,8 +3,8 @@ use std::path::Path;
 
 use super::*;
 use crate::api::Revision;
-use crate::node::Image;
-use crate::types::Position;
+use crate::engine::node::Image;
+use crate::engine::types::Position;
 
 fn load_with(flags: &str, environment: &[(&str, &str)]) -> anyhow::Result<Config> {
     let command = Config::with_flags(Command::new("serve").no_binary_name(true));

@@ -19,8 +19,8 @@ pub use families::Families;
 pub use grpc::GrpcCall;
 
 use crate::api::{Error, MemberId, Outcome};
-use crate::node::Node;
-use crate::types::ShardId;
+use crate::engine::node::Node;
+use crate::engine::types::ShardId;
 
 /// One core's view of the metrics.
 pub struct Metrics {

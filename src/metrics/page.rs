@@ -5,8 +5,8 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::Families;
 use super::families::add;
 use crate::api::{AlarmKind, ETCD_VERSION, ShardStatus};
-use crate::node::{Node, ShardCounters};
-use crate::types::ShardId;
+use crate::engine::node::{Node, ShardCounters};
+use crate::engine::types::ShardId;
 
 pub(super) fn render(families: &Families, node: &Node) -> String {
     let page = Page(Registry::new());

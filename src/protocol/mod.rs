@@ -1,6 +1,8 @@
 //! The protocols of the client port, told apart by a connection's first bytes.
 
 pub mod etcd;
+pub mod gateway;
+pub mod grpc;
 pub mod native;
 
 use std::io;
@@ -12,8 +14,8 @@ use std::time::Duration;
 use futures::future::{Either, select};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 
-use crate::service::{Service, TAB_STEP_BYTES};
-use crate::types::Caller;
+use crate::engine::types::Caller;
+use crate::serve::{Service, TAB_STEP_BYTES};
 
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
 const HTTP2_PREFACE_START: &[u8; 4] = b"PRI ";
@@ -31,9 +33,9 @@ where
     let (stream, host) = (Rationed { first, replayed: 0, stream, service: service.clone() }, service.clone());
     // Boxed, so that a connection takes only the memory of its own protocol.
     let connection = match &first {
-        crate::native::MAGIC if !is_for_pages_only => native::serve(host, stream, certificate).map(drop).boxed_local(),
-        HTTP2_PREFACE_START if !is_for_pages_only => etcd::serve_grpc(host, stream, certificate).boxed_local(),
-        _ => etcd::serve_http(host, stream, is_for_pages_only).boxed_local(),
+        crate::wire::MAGIC if !is_for_pages_only => native::serve(host, stream, certificate).map(drop).boxed_local(),
+        HTTP2_PREFACE_START if !is_for_pages_only => grpc::serve_grpc(host, stream, certificate).boxed_local(),
+        _ => gateway::serve_http(host, stream, is_for_pages_only).boxed_local(),
     };
     service.turns().attend(connection).await;
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use flotilla::api::Error;
 use flotilla::client::Wait;
-use flotilla::native::{self, Deframer, Kind, REPLY_BYTES_MAX};
 use flotilla::protocol::etcd::framing::put_prefix;
+use flotilla::wire::{self, Deframer, Kind, REPLY_BYTES_MAX};
 use serde_json::{Value, json};
 
 use crate::support::{Node, PATIENCE, under_limit, wait_until};
@@ -60,11 +60,11 @@ fn the_cap_ends_a_node_that_holds_more() {
 fn a_native_frame_of_gigabytes_is_refused_by_its_header() {
     let node = capped_node();
     let mut start = Vec::new();
-    native::put_preface(&mut start);
-    native::put_frame(&mut start, Kind::REQUEST, 1, &[]);
-    start[native::PREFACE_BYTES..][..4].fill(0xff);
+    wire::put_preface(&mut start);
+    wire::put_frame(&mut start, Kind::REQUEST, 1, &[]);
+    start[wire::PREFACE_BYTES..][..4].fill(0xff);
     let (mut socket, mut deframer) = (send(node.client_address(), &start), Deframer::new(REPLY_BYTES_MAX));
-    socket.read_exact(&mut [0; native::PREFACE_BYTES]).unwrap();
+    socket.read_exact(&mut [0; wire::PREFACE_BYTES]).unwrap();
     let refusal = loop {
         match deframer.next_frame().map(Result::unwrap) {
             Some(frame) if frame.kind == Kind::FAILURE => break (frame.id, frame.decode()),

@@ -6,7 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use flotilla::api::{Op, OpResult, Put, Range, Reply, Request, Response, Span, Txn};
 use flotilla::client::Wait;
-use flotilla::native::{Deframer, Kind, REPLY_BYTES_MAX, put_preface, put_request};
+use flotilla::wire::{Deframer, Kind, REPLY_BYTES_MAX, put_preface, put_request};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::support::grpc::{DATA, Grpc, HEADERS};
@@ -117,7 +117,7 @@ fn the_ranges_of_a_native_client_that_is_not_reading_wait_and_hold_no_other_back
     overtake_the_greedy_ranges(&node);
 
     let (mut deframer, mut buffer, mut served) = (Deframer::new(REPLY_BYTES_MAX), vec![0; 1 << 16], 0);
-    greedy.read_exact(&mut [0; flotilla::native::PREFACE_BYTES]).unwrap();
+    greedy.read_exact(&mut [0; flotilla::wire::PREFACE_BYTES]).unwrap();
     while served < GREEDY_RANGES {
         match deframer.next_frame().map(Result::unwrap) {
             Some(frame) if frame.kind == Kind::REPLY => {

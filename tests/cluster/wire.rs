@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 
 use flotilla::api::*;
 use flotilla::client::Wait;
-use flotilla::native::{self, Decode, Deframer, Info, Kind, REPLY_BYTES_MAX, VERSION};
+use flotilla::wire::{self, Decode, Deframer, Info, Kind, REPLY_BYTES_MAX, VERSION};
 
 use crate::support::{Node, PATIENCE};
 
@@ -19,8 +19,8 @@ impl Wire {
     fn open(node: &Node, version: u32) -> (Self, u32) {
         let mut socket = TcpStream::connect(node.client_address()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.write_all(&[*native::MAGIC, version.to_le_bytes()].concat()).unwrap();
-        let (mut preface, mut deframer) = ([0; native::PREFACE_BYTES], Deframer::new(REPLY_BYTES_MAX));
+        socket.write_all(&[*wire::MAGIC, version.to_le_bytes()].concat()).unwrap();
+        let (mut preface, mut deframer) = ([0; wire::PREFACE_BYTES], Deframer::new(REPLY_BYTES_MAX));
         socket.read_exact(&mut preface).unwrap();
         deframer.push(&preface);
         let version = deframer.take_preface().unwrap().unwrap();
@@ -61,7 +61,7 @@ impl Wire {
 
     /// After a linearizable read, so that the server has had a turn in which to send anything else.
     fn expect_nothing_more(&mut self) {
-        self.send(|out| native::put_request(out, 99, &get("absent", 0), None));
+        self.send(|out| wire::put_request(out, 99, &get("absent", 0), None));
         self.expect::<Reply>(Kind::REPLY, 99);
     }
 }
@@ -95,7 +95,7 @@ fn a_bad_frame_fails_alone() {
         (Kind::TOKEN, vec![b'a'; 10_000], Error::InvalidToken),
         (Kind::REPLY, Vec::new(), Error::Unsupported),
     ] {
-        wire.send(|out| native::put_frame(out, kind, 5, &body));
+        wire.send(|out| wire::put_frame(out, kind, 5, &body));
         assert_eq!(wire.expect::<Error>(Kind::FAILURE, 5), error);
         wire.expect_nothing_more();
     }
@@ -105,10 +105,10 @@ fn a_bad_frame_fails_alone() {
 fn a_waiting_request_is_overtaken_and_a_half_close_loses_no_reply() {
     let node = Node::alone(&[]);
     let (mut wire, _) = Wire::greeted(&node);
-    wire.send(|out| native::put_request(out, 1, &get("key", 2), None));
+    wire.send(|out| wire::put_request(out, 1, &get("key", 2), None));
     wire.expect_nothing_more();
     // More than may be in flight, so the server must stop reading and start again.
-    wire.send(|out| (2..=6000).for_each(|id| native::put_request(out, id, &put("key"), None)));
+    wire.send(|out| (2..=6000).for_each(|id| wire::put_request(out, id, &put("key"), None)));
     wire.socket.shutdown(Shutdown::Write).unwrap();
     let mut answered = Vec::from_iter(std::iter::from_fn(|| wire.receive::<Reply>()).map(|(kind, id, _)| (id, kind.0)));
     answered.retain(|&(_, kind)| kind != Kind::INFO.0);
@@ -121,7 +121,7 @@ fn a_server_that_has_stopped_reading_shows_that_it_lives() {
     let node = Node::alone(&[]);
     let (mut wire, info) = Wire::greeted(&node);
     let mut waiting = Vec::new();
-    (1..=info.in_flight_max).for_each(|id| native::put_request(&mut waiting, id.into(), &get("key", 2), None));
+    (1..=info.in_flight_max).for_each(|id| wire::put_request(&mut waiting, id.into(), &get("key", 2), None));
     wire.socket.write_all(&waiting).unwrap();
     wire.expect::<Info>(Kind::INFO, 0);
 }
@@ -133,14 +133,14 @@ fn a_stream_sends_only_while_it_has_credit() {
         node.client().put(key, vec![0; 1 << 20]).wait().unwrap();
     }
     let (mut wire, _) = Wire::greeted(&node);
-    let credit = |bytes: u32| move |out: &mut Vec<u8>| native::put_frame(out, Kind::CREDIT, 1, &bytes.to_le_bytes());
-    wire.send(|out| native::put_message(out, Kind::RANGE, 1, &Range::new(Span::all())));
+    let credit = |bytes: u32| move |out: &mut Vec<u8>| wire::put_frame(out, Kind::CREDIT, 1, &bytes.to_le_bytes());
+    wire.send(|out| wire::put_message(out, Kind::RANGE, 1, &Range::new(Span::all())));
     wire.expect::<Reply>(Kind::REPLY, 1);
     wire.send(credit(500_000));
     wire.expect_nothing_more();
     wire.send(credit(500_000));
     wire.expect::<Reply>(Kind::REPLY, 1);
-    wire.send(|out| native::put_frame(out, Kind::CLOSE, 1, &[]));
+    wire.send(|out| wire::put_frame(out, Kind::CLOSE, 1, &[]));
     wire.send(credit(u32::MAX));
     wire.expect_nothing_more();
 }
@@ -150,7 +150,7 @@ fn one_stream_carries_many_watches() {
     let node = Node::alone(&[]);
     let (mut wire, _) = Wire::greeted(&node);
     let mut ask = |request: WatchRequest| {
-        wire.send(|out| native::put_message(out, Kind::WATCH, 1, &request));
+        wire.send(|out| wire::put_message(out, Kind::WATCH, 1, &request));
         let response: WatchResponse = wire.expect(Kind::WATCH_RESPONSE, 1);
         (response.id.0, response.notice)
     };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use fastrand::Rng;
-use flotilla::fuzzing::Target;
+use flotilla::testing::fuzzing::Target;
 
 const EXAMPLES: u64 = 200;
 

@@ -6,7 +6,7 @@ use super::bolt::{META_BYTES, NODE_HEADER_BYTES, fnv1a};
 use super::{export, import};
 use crate::backup::fuzzing::{check_restore, example_file};
 use crate::backup::read;
-use crate::fuzzing::Target;
+use crate::testing::fuzzing::Target;
 
 /// The input is a database, whose first page gets a valid checksum.
 pub const SNAPSHOT: Target = Target {

@@ -7,10 +7,10 @@ use prost::Message;
 use super::bolt_reader::BoltReader;
 use super::schema::{self, RevisionKey};
 use crate::api::{AuthRequest, KeyValue, LeaseId, Password, Permission, Revision, Secret, Span, Stamp};
-use crate::auth::AuthChange;
 use crate::backup::error::ensure;
 use crate::backup::{BackupError, Contents};
-use crate::types::Undecodable;
+use crate::engine::auth::AuthChange;
+use crate::engine::types::Undecodable;
 
 fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Undecodable> {
     M::decode(bytes).map_err(|_| Undecodable)

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 
 use super::{Finding, Kernel};
 use crate::config::QUOTA_SHARE_OF_MEMORY;
-use crate::storage::BLOCK_BYTES;
+use crate::engine::storage::BLOCK_BYTES;
 
 const TRIAL_WRITES_MAX: usize = 2000;
 const TRIAL_TIME_MAX: Duration = Duration::from_secs(3);

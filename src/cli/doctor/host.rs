@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Finding, Kernel};
 use crate::config::QUOTA_SHARE_OF_MEMORY;
-use crate::runtime::preflight::{check_memlock, probe_io_uring};
+use crate::runtime::process::preflight::{check_memlock, probe_io_uring};
 
 const OPEN_FILES_ADVISED: u64 = 65_536;
 const ACCEPT_QUEUE_ADVISED: u64 = 4096;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::job::{Work, owner_of};
 use super::{ConnectionId, Core, JobKey};
 use crate::api::{Error, Header, Reply};
-use crate::native::{Deframer, Frame, Info, Kind, VERSION};
+use crate::wire::{Deframer, Frame, Info, Kind, VERSION};
 
 impl Core {
     pub fn handle_bytes(&mut self, now: Instant, id: ConnectionId, bytes: &[u8]) {

@@ -10,7 +10,7 @@ use super::job::Job;
 use super::{Core, backoff, sooner};
 use crate::api::{self, ClusterId, Term, WatchResponse};
 use crate::client::{Cause, Endpoint};
-use crate::native::{self, Deframer, Frame, Info, Kind, Outbox, REPLY_BYTES_MAX};
+use crate::wire::{self, Deframer, Frame, Info, Kind, Outbox, REPLY_BYTES_MAX};
 
 /// How often connections are looked at while calls wait, and how long one may be quiet before it is pinged.
 const CALL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -78,7 +78,7 @@ impl Connection {
     pub fn ping(&mut self, now: Instant) {
         self.asked.get_or_insert(now);
         if !std::mem::replace(&mut self.awaits_info, true) {
-            native::put_frame(&mut self.unwritten, Kind::PING, 0, &[]);
+            wire::put_frame(&mut self.unwritten, Kind::PING, 0, &[]);
         }
     }
 
@@ -165,7 +165,7 @@ impl Router {
             return false;
         }
         let mut unwritten = Vec::new();
-        native::put_preface(&mut unwritten);
+        wire::put_preface(&mut unwritten);
         self.opened = self.opened.wrapping_add(1);
         self.connections.push(Connection {
             id: ConnectionId(self.opened),

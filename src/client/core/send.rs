@@ -4,7 +4,7 @@ use super::job::{Work, owner_of};
 use super::{Core, JobKey, backoff, sooner};
 use crate::api::{self, AuthRequest, AuthResponse, Password, Reply, Request, Response, Secret};
 use crate::client::{Cause, Error, Result};
-use crate::native::{self, HEADER_BYTES, Kind};
+use crate::wire::{self, HEADER_BYTES, Kind};
 
 /// Past this many unwritten bytes, jobs stay queued, where a deadline still means "not applied".
 const UNWRITTEN_BYTES_MAX: usize = 256 << 10;
@@ -112,7 +112,7 @@ impl Core {
         let connection = self.router.current_mut().expect("jobs are sent only on a connection");
         if connection.login_number != self.login.number {
             connection.login_number = self.login.number;
-            native::put_frame(&mut connection.unwritten, Kind::TOKEN, 0, self.login.token.0.as_bytes());
+            wire::put_frame(&mut connection.unwritten, Kind::TOKEN, 0, self.login.token.0.as_bytes());
         }
         match &mut job.work {
             Work::Call { request, numbered } => {
@@ -120,7 +120,7 @@ impl Core {
                 // The call may have been made before any server had told the client a revision.
                 numbered.iter_mut().filter(|_| !job.in_doubt).for_each(|numbered| numbered.revision = self.revision);
                 let once = numbered.map(|numbered| self.session.once(numbered, job.in_doubt));
-                native::put_request(&mut connection.unwritten, id, request, once);
+                wire::put_request(&mut connection.unwritten, id, request, once);
                 if connection.unwritten.len() - start - HEADER_BYTES > connection.request_bytes_max() {
                     connection.unwritten.truncate(start);
                     return self.refuse(key, api::Error::RequestTooLarge);
@@ -149,7 +149,7 @@ impl Core {
         let Some(id) = job.connection else { return };
         job.in_doubt |= job.is_write();
         if let (Work::Stream(_), Some(connection)) = (&job.work, self.router.get_mut(id)) {
-            native::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
+            wire::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
         }
         self.detach(key);
     }

@@ -10,7 +10,7 @@ use super::{Core, JobKey};
 use crate::api::{self, Event, OpResult, Range, RangeResult, Reply, Response, Revision};
 use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
 use crate::client::{Answer, Changes, Error, Result};
-use crate::native::{self, Frame, Kind, STREAM_CREDIT_BYTES};
+use crate::wire::{self, Frame, Kind, STREAM_CREDIT_BYTES};
 
 /// Added at the start of a range or a backup, so that the server need not wait between chunks.
 const BULK_CREDIT_BYTES: u32 = 4 << 20;
@@ -76,16 +76,16 @@ impl Stream {
             Source::Watch(create) => {
                 // Notices move a quiet watch's place, so that a compaction doesn't overtake it.
                 let create = WatchCreate { progress_notify: true, ..create.clone() };
-                native::put_message(out, Kind::WATCH, id, &WatchRequest::Create(create));
+                wire::put_message(out, Kind::WATCH, id, &WatchRequest::Create(create));
                 if self.awaits_progress {
-                    native::put_message(out, Kind::WATCH, id, &WatchRequest::Progress);
+                    wire::put_message(out, Kind::WATCH, id, &WatchRequest::Progress);
                 }
                 return;
             }
-            Source::Range(range) => native::put_message(out, Kind::RANGE, id, range),
-            Source::Backup => native::put_frame(out, Kind::BACKUP, id, &[]),
+            Source::Range(range) => wire::put_message(out, Kind::RANGE, id, range),
+            Source::Backup => wire::put_frame(out, Kind::BACKUP, id, &[]),
         }
-        native::put_frame(out, Kind::CREDIT, id, &BULK_CREDIT_BYTES.to_le_bytes());
+        wire::put_frame(out, Kind::CREDIT, id, &BULK_CREDIT_BYTES.to_le_bytes());
     }
 
     /// Forgets what belonged to the last attempt.
@@ -197,7 +197,7 @@ impl Core {
     fn close_watch(&mut self, key: JobKey, error: Error) {
         let job = &self.jobs[key.0];
         if let Some(connection) = job.connection.and_then(|id| self.router.get_mut(id)) {
-            native::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
+            wire::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
         }
         if let Error::Refused(error) = error {
             return self.handle_refusal(key, error);
@@ -211,7 +211,7 @@ impl Core {
         stream.owed_bytes += bytes;
         if stream.owed_bytes >= CREDIT_BATCH_BYTES {
             let owed = std::mem::take(&mut stream.owed_bytes);
-            self.send_on_stream(key, |out, id| native::put_frame(out, Kind::CREDIT, id, &owed.to_le_bytes()));
+            self.send_on_stream(key, |out, id| wire::put_frame(out, Kind::CREDIT, id, &owed.to_le_bytes()));
         }
     }
 
@@ -224,7 +224,7 @@ impl Core {
 
     pub fn request_progress(&mut self, key: JobKey) {
         self.stream(key).awaits_progress = true;
-        self.send_on_stream(key, |out, id| native::put_message(out, Kind::WATCH, id, &WatchRequest::Progress));
+        self.send_on_stream(key, |out, id| wire::put_message(out, Kind::WATCH, id, &WatchRequest::Progress));
     }
 
     /// After an error, every later call gives it again.

@@ -5,7 +5,7 @@ use std::task::Waker;
 use super::*;
 use crate::api::{self, *};
 use crate::client::{Changes, Credentials, Error};
-use crate::native::{self, Deframer, Info, Invocation, Kind, Outbox};
+use crate::wire::{self, Deframer, Info, Invocation, Kind, Outbox};
 
 const A: usize = 0;
 const B: usize = 1;
@@ -92,7 +92,7 @@ impl World {
             request_bytes_max: 1000,
             ..Info::default()
         };
-        native::put_message(out, Kind::INFO, 0, &info);
+        wire::put_message(out, Kind::INFO, 0, &info);
     }
 
     fn exchange(&mut self, server: usize) {
@@ -101,8 +101,8 @@ impl World {
         if !self.servers[server].is_frozen && self.core.take_output(id, &mut outbox) {
             deframer.push(outbox.buffer());
             if !std::mem::replace(&mut has_preface, true) {
-                assert_eq!(deframer.take_preface(), Some(Ok(native::VERSION)));
-                native::put_preface(&mut answer);
+                assert_eq!(deframer.take_preface(), Some(Ok(wire::VERSION)));
+                wire::put_preface(&mut answer);
                 self.put_info(server, &mut answer);
             }
         }
@@ -175,23 +175,23 @@ impl World {
 
     fn reply(&mut self, server: usize, id: u64, response: Response) {
         let reply = Reply { header: self.header(server), response };
-        self.send(server, |out| native::put_message(out, Kind::REPLY, id, &reply));
+        self.send(server, |out| wire::put_message(out, Kind::REPLY, id, &reply));
     }
 
     fn fail(&mut self, server: usize, id: u64, error: api::Error) {
-        self.send(server, |out| native::put_error(out, id, error));
+        self.send(server, |out| wire::put_error(out, id, error));
     }
 
     fn notify(&mut self, server: usize, id: u64, notice: WatchNotice<bytes::Bytes>) {
         let response = WatchResponse { id: WatchId(0), revision: Revision(40), notice };
-        self.send(server, |out| native::put_watch_response(out, id, &response, |event| event));
+        self.send(server, |out| wire::put_watch_response(out, id, &response, |event| event));
     }
 
     fn send_events(&mut self, server: usize, id: u64, events: &[Event], fragment: bool) {
         self.notify(
             server,
             id,
-            WatchNotice::Events { events: events.iter().map(native::encode_event).collect(), fragment },
+            WatchNotice::Events { events: events.iter().map(wire::encode_event).collect(), fragment },
         );
     }
 

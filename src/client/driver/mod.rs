@@ -25,7 +25,7 @@ use rustls::ClientConfig;
 pub use self::blocking::Wait;
 use super::Endpoint;
 use super::core::{ConnectionId, Core};
-use crate::native::{Outbox, poll_read_with};
+use crate::wire::{Outbox, poll_read_with};
 
 /// After this many reads in a row the driver lets other tasks take what it has read.
 const READS_PER_TURN_MAX: usize = 4;

@@ -9,9 +9,9 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::status::{Code, Status};
 use crate::api::{Error, Outcome, Request};
-use crate::node::Call;
-use crate::service::{Service, unix_seconds};
-use crate::types::Caller;
+use crate::engine::node::Call;
+use crate::engine::types::Caller;
+use crate::serve::{Service, unix_seconds};
 
 /// The store, as one caller reaches it.
 #[derive(Clone)]

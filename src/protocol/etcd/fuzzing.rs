@@ -7,18 +7,16 @@ use fastrand::Rng;
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, Value};
 
-pub use super::gateway::fuzzing::GATEWAY;
-pub use super::grpc::fuzzing::GRPC;
 use super::inbound::Splitter;
 use super::methods::{Handler, METHODS};
 use super::proto::{self, request_op};
 use super::services::kv;
 use super::status::{Code, Status};
 use crate::api::{Op, Request};
-use crate::fuzzing::random_bytes;
+use crate::testing::fuzzing::random_bytes;
 
 /// The messages found before the end or the first error, and that error or else how many bytes are left over.
-pub(super) fn split<'a>(
+pub(in crate::protocol) fn split<'a>(
     mut splitter: impl Splitter,
     pieces: impl IntoIterator<Item = &'a [u8]>,
 ) -> (Vec<Bytes>, Result<usize, Status>) {
@@ -36,7 +34,7 @@ pub(super) fn split<'a>(
 }
 
 /// A request of any method, and often a transaction.
-pub(super) fn example_request(rng: &mut Rng) -> DynamicMessage {
+pub(in crate::protocol) fn example_request(rng: &mut Rng) -> DynamicMessage {
     static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| DescriptorPool::decode(proto::DESCRIPTORS).unwrap());
     let inputs: Vec<_> = POOL.services().flat_map(|service| Vec::from_iter(service.methods())).collect();
     let txn = POOL.get_message_by_name("etcdserverpb.TxnRequest").filter(|_| rng.bool());
@@ -44,7 +42,11 @@ pub(super) fn example_request(rng: &mut Rng) -> DynamicMessage {
     example_message(rng, &descriptor, 4)
 }
 
-pub(super) fn example_message(rng: &mut Rng, descriptor: &MessageDescriptor, depth: usize) -> DynamicMessage {
+pub(in crate::protocol) fn example_message(
+    rng: &mut Rng,
+    descriptor: &MessageDescriptor,
+    depth: usize,
+) -> DynamicMessage {
     let mut message = DynamicMessage::new(descriptor.clone());
     for field in descriptor.fields() {
         let value = match field.kind() {
@@ -64,7 +66,7 @@ pub(super) fn example_message(rng: &mut Rng, descriptor: &MessageDescriptor, dep
 }
 
 /// Every method takes the message or blames the client, and a transaction is read as prost's own code reads it.
-pub(super) fn check_translations(message: &Bytes) {
+pub(in crate::protocol) fn check_translations(message: &Bytes) {
     for method in METHODS {
         if let Handler::Direct(translation) = method.handler
             && let Err(status) = (translation.parse)(message.clone())

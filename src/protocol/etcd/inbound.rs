@@ -10,7 +10,7 @@ use futures::stream::{self, LocalBoxStream, StreamExt};
 use super::STALL_TIMEOUT;
 use super::framing::Deframer;
 use super::status::{Code, Status};
-use crate::service::Service;
+use crate::serve::Service;
 
 /// An unfinished message is charged to the node's budget whenever it has grown by this much.
 const BUDGET_STEP_BYTES: usize = 1 << 10;

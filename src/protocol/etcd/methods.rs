@@ -16,9 +16,9 @@ use super::outbound::{Chunk, Replies};
 use super::services::{Answer, auth, cluster, election, health, kv, lease, lock, maintenance, watch};
 use super::status::{Code, Status};
 use crate::api::{Error, Reply, Request};
+use crate::engine::node::Call;
 use crate::metrics::GrpcCall;
-use crate::node::Call;
-use crate::service::{Service, Shared, is_bulky};
+use crate::serve::{Service, Shared, is_bulky};
 
 /// A method that is exactly one request to the store.
 #[derive(Clone, Copy)]

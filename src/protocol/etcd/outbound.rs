@@ -8,7 +8,7 @@ use futures::stream::{self, LocalBoxStream, Stream, StreamExt};
 use super::framing::{PREFIX_BYTES, put_prefix};
 use super::status::Status;
 use crate::api::{Error, Header};
-use crate::service::{Permit, Shared};
+use crate::serve::{Permit, Shared};
 
 /// A reply above this size counts against the node's budget.
 const UNBUDGETED_BYTES_MAX: usize = 16 << 10;

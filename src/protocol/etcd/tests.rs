@@ -18,8 +18,8 @@ use super::outbound::batched;
 use super::proto;
 use super::status::Status;
 use crate::api::{Error, LeaseId};
-use crate::fuzzing::{pieces, random_bytes};
-use crate::types::Caller;
+use crate::engine::types::Caller;
+use crate::testing::fuzzing::{pieces, random_bytes};
 
 fn framed_messages(rng: &mut Rng) -> (Vec<Bytes>, Bytes) {
     let mut body = BytesMut::new();

@@ -19,11 +19,11 @@ use futures::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use self::replies::{Batch, IN_FLIGHT_MAX, LARGE_BYTES, Replies};
 use self::streams::{STREAMS_MAX, Streams};
 use crate::api::Error;
-use crate::mvcc::Replica;
-use crate::native::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
-use crate::node::Call;
-use crate::service::{Permit, ReplySink, Service, Wait};
-use crate::types::Caller;
+use crate::engine::mvcc::Replica;
+use crate::engine::node::Call;
+use crate::engine::types::Caller;
+use crate::serve::{Permit, ReplySink, Service, Wait};
+use crate::wire::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
 
 /// After this many frames, or reads, a connection lets the core's other tasks run.
 const FRAMES_PER_TURN_MAX: usize = 1024;
@@ -51,7 +51,7 @@ pub async fn serve(
         }
     };
     let replies = Replies::new(service.clone());
-    replies.put(native::put_preface);
+    replies.put(wire::put_preface);
     if version == Ok(VERSION) {
         replies.put(|out| put_info(&service, out, 0));
         let streams = Streams::default();
@@ -71,7 +71,7 @@ fn poll_fill(
     deframer: &mut Deframer,
     context: &mut Context<'_>,
 ) -> Poll<io::Result<bool>> {
-    native::poll_read_with(socket, context, |bytes| {
+    wire::poll_read_with(socket, context, |bytes| {
         deframer.push(bytes);
         !bytes.is_empty()
     })
@@ -92,7 +92,7 @@ fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
         in_flight_max: IN_FLIGHT_MAX as u32,
         streams_max: STREAMS_MAX as u32,
     };
-    native::put_message(out, Kind::INFO, id, &info);
+    wire::put_message(out, Kind::INFO, id, &info);
 }
 
 struct Connection {

@@ -11,8 +11,8 @@ use futures::future::LocalBoxFuture;
 use futures::io::AsyncWrite;
 
 use crate::api::{Error, Outcome, Reply};
-use crate::native::{self, Kind, Outbox, REPLY_BYTES_MAX};
-use crate::service::{Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
+use crate::serve::{Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
+use crate::wire::{self, Kind, Outbox, REPLY_BYTES_MAX};
 
 pub(super) const IN_FLIGHT_MAX: usize = 4096;
 /// The read buffers and results that unanswered requests may keep alive.
@@ -89,8 +89,8 @@ impl ReplySink for Batch {
 #[inline]
 fn put_outcome(out: &mut Vec<u8>, id: u64, outcome: &Outcome) {
     match outcome {
-        Ok(reply) => native::put_message(out, Kind::REPLY, id, reply),
-        Err(error) => native::put_error(out, id, *error),
+        Ok(reply) => wire::put_message(out, Kind::REPLY, id, reply),
+        Err(error) => wire::put_error(out, id, *error),
     }
 }
 
@@ -100,7 +100,7 @@ fn reserve(shared: &Shared, bytes: usize) -> Result<Option<Permit>, Error> {
 
 #[inline]
 fn encoded_bytes_max(outcome: &Outcome) -> usize {
-    outcome.as_ref().map_or(0, |reply| native::reply_bytes_bound(&reply.response))
+    outcome.as_ref().map_or(0, |reply| wire::reply_bytes_bound(&reply.response))
 }
 
 /// Appends an outcome of any size, or a refusal if it is a read's and the node has no room for it.
@@ -190,7 +190,7 @@ impl Replies {
     }
 
     pub fn fail(&self, id: u64, error: Error) {
-        self.put(|out| native::put_error(out, id, error));
+        self.put(|out| wire::put_error(out, id, error));
     }
 
     /// Appends a stream's frame, and gives its length. If it is large and the node has no room, it is taken back.

@@ -12,10 +12,10 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 
 use super::replies::Replies;
 use crate::api::{Error, OpResult, Range, Reply, Response, WatchRequest, WatchResponse};
-use crate::native::{self, HEADER_BYTES, Kind, STREAM_CREDIT_BYTES};
-use crate::service::{Service, WatchStream};
-use crate::types::Caller;
-use crate::watch::{Encoding, SharedEvent};
+use crate::engine::types::Caller;
+use crate::engine::watch::{Encoding, SharedEvent};
+use crate::serve::{Service, WatchStream};
+use crate::wire::{self, HEADER_BYTES, Kind, STREAM_CREDIT_BYTES};
 
 pub(super) const STREAMS_MAX: usize = 1 << 17;
 /// How many of them may be ranges or backups, each of which holds a page of the store.
@@ -174,17 +174,17 @@ type Framed = (WatchResponse<Rc<SharedEvent>>, std::ops::Range<usize>);
 fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed>) {
     match item {
         Item::Watch(response) => match previous {
-            Some((same, frame)) if *same == response => native::repeat_frame(out, frame.clone(), id),
+            Some((same, frame)) if *same == response => wire::repeat_frame(out, frame.clone(), id),
             _ => {
                 let start = out.len();
-                native::put_watch_response(out, id, &response, |event| {
-                    event.encoded(Encoding::Native, native::encode_event)
+                wire::put_watch_response(out, id, &response, |event| {
+                    event.encoded(Encoding::Native, wire::encode_event)
                 });
                 *previous = Some((response, start..out.len()));
             }
         },
-        Item::Chunk(reply) => native::put_message(out, Kind::REPLY, id, &reply),
-        Item::Data(bytes) => native::put_frame(out, Kind::DATA, id, &bytes),
-        Item::End => native::put_frame(out, Kind::END, id, &[]),
+        Item::Chunk(reply) => wire::put_message(out, Kind::REPLY, id, &reply),
+        Item::Data(bytes) => wire::put_frame(out, Kind::DATA, id, &bytes),
+        Item::End => wire::put_frame(out, Kind::END, id, &[]),
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Member, MemberId};
 use crate::config::Address;
-use crate::runtime::data_dir::DirectoryId;
-use crate::runtime::sealed;
+use crate::runtime::disk::data_dir::DirectoryId;
+use crate::runtime::disk::sealed;
 
 /// No peer is forgotten, since a stale member list may lack it. Members that the list names are always taken in.
 const PAGES_MAX: usize = 4096;

@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 
 use super::frames::{Inbox, LENGTH_BYTES, Outbox};
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, encode_word, read_word};
-use crate::fuzzing::{Target, pieces};
-use crate::native::arbitrary::Arbitrary;
-use crate::node::fuzzing::{check_message, example_message};
+use crate::engine::node::fuzzing::{check_message, example_message};
 use crate::runtime::MemberIdentity;
+use crate::testing::arbitrary::Arbitrary;
+use crate::testing::fuzzing::{Target, pieces};
 
 pub const MESSAGES: Target = Target {
     example: |rng| {

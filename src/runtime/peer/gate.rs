@@ -13,11 +13,11 @@ use super::book::{Book, Recognition};
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, Wire};
 use crate::api::{Member, MemberId};
 use crate::config::Address;
-use crate::node::{Lane, Node};
-use crate::runtime::data_dir::{DirectoryId, MemberIdentity};
-use crate::runtime::listen::{Room, Seat};
-use crate::runtime::mail::{Letter, Mail, Report};
-use crate::runtime::tls::{Certificate, Tls};
+use crate::engine::node::{Lane, Node};
+use crate::runtime::disk::data_dir::{DirectoryId, MemberIdentity};
+use crate::runtime::net::listen::{Room, Seat};
+use crate::runtime::net::tls::{Certificate, Tls};
+use crate::runtime::process::mail::{Letter, Mail, Report};
 
 /// Each takes a thread. A member opens its connections one after another.
 const HANDSHAKES_MAX: usize = 128;

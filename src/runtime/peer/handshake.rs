@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{ClusterId, MemberId};
 use crate::config::Address;
-use crate::runtime::data_dir::{DirectoryId, MemberIdentity};
-use crate::runtime::socket::{self, Socket, Stream};
-use crate::runtime::tls::{Certificate, Tls};
+use crate::runtime::disk::data_dir::{DirectoryId, MemberIdentity};
+use crate::runtime::net::socket::{self, Socket, Stream};
+use crate::runtime::net::tls::{Certificate, Tls};
 
 const MAGIC: [u8; 4] = *b"FLPR";
 /// Covers all that follows on the connection, the engine's messages too.

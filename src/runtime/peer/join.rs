@@ -8,8 +8,8 @@ use itertools::Itertools;
 use super::handshake::{Answer, Description, Hello, Refusal, Wire};
 use crate::api::{ClusterId, Member, MemberId};
 use crate::config::{Address, Founding};
-use crate::runtime::tls::Tls;
-use crate::types::SHARDS_MAX;
+use crate::engine::types::SHARDS_MAX;
+use crate::runtime::net::tls::Tls;
 
 /// Long enough for every member to have heard of an add, and for an election.
 const PATIENCE: Duration = Duration::from_secs(5);

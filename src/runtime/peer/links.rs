@@ -17,10 +17,10 @@ use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use super::frames::{FRAME_BYTES_MAX, Inbox, Outbox};
 use super::{Gate, Wire};
 use crate::api::MemberId;
+use crate::engine::node::{Lane, PeerMessage};
 use crate::metrics::PeerMetrics;
-use crate::node::{Lane, PeerMessage};
-use crate::runtime::socket::Stream;
-use crate::service::Service;
+use crate::runtime::net::socket::Stream;
+use crate::serve::Service;
 
 /// The engine's windows keep far below this, unless the peer takes nothing.
 const QUEUED_BYTES_MAX: usize = FRAME_BYTES_MAX;

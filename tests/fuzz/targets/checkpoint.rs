@@ -1,3 +1,3 @@
 #![no_main]
 
-flotilla_fuzz::fuzz!(flotilla::node::fuzzing::CHECKPOINT);
+flotilla_fuzz::fuzz!(flotilla::engine::node::fuzzing::CHECKPOINT);

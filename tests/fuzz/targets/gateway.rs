@@ -1,3 +1,3 @@
 #![no_main]
 
-flotilla_fuzz::fuzz!(flotilla::protocol::etcd::fuzzing::GATEWAY);
+flotilla_fuzz::fuzz!(flotilla::protocol::gateway::fuzzing::GATEWAY);

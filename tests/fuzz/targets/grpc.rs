@@ -1,3 +1,3 @@
 #![no_main]
 
-flotilla_fuzz::fuzz!(flotilla::protocol::etcd::fuzzing::GRPC);
+flotilla_fuzz::fuzz!(flotilla::protocol::grpc::fuzzing::GRPC);

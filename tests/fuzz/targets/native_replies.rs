@@ -1,3 +1,3 @@
 #![no_main]
 
-flotilla_fuzz::fuzz!(flotilla::native::fuzzing::REPLIES);
+flotilla_fuzz::fuzz!(flotilla::wire::fuzzing::REPLIES);

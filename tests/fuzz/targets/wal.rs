@@ -1,3 +1,3 @@
 #![no_main]
 
-flotilla_fuzz::fuzz!(flotilla::storage::fuzzing::WAL);
+flotilla_fuzz::fuzz!(flotilla::engine::storage::fuzzing::WAL);

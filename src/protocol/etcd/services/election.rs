@@ -10,12 +10,12 @@ use prost::Message;
 use super::queue::{Place, Queue, changes_after, next_events, transact};
 use super::{header, only_header};
 use crate::api::{Header, KeyValue, LeaseId, Revision, Span, WatchCreate};
+use crate::engine::watch::SharedEvent;
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::outbound::{Chunk, Fields, Replies, Writer, batched};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::{Code, Status};
-use crate::service::WatchStream;
-use crate::watch::SharedEvent;
+use crate::serve::WatchStream;
 
 const NOT_LEADER: Status = Status::fixed(Code::Unknown, "election: not leader");
 

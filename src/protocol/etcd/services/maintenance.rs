@@ -11,7 +11,7 @@ use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto::alarm_member::AlarmType;
 use crate::protocol::etcd::proto::{self, alarm_request::AlarmAction};
 use crate::protocol::etcd::status::{Code, Status};
-use crate::service::unix_seconds;
+use crate::serve::unix_seconds;
 
 /// The most backup in one message: well under the 4 MiB that gRPC clients accept by default.
 const SNAPSHOT_BLOB_BYTES_MAX: usize = 1 << 20;

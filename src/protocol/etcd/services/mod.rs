@@ -18,7 +18,7 @@ use super::outbound::{Chunk, Fields};
 use super::proto;
 use super::status::{Code, Status};
 use crate::api::{Header, Reply};
-use crate::service::Shared;
+use crate::serve::Shared;
 
 /// The store's reply to a method's one request, waiting to be encoded.
 pub struct Answer<'a> {

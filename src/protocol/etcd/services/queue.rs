@@ -13,11 +13,11 @@ use crate::api::{
     Range, Request, Response, Revision, SortOrder, SortTarget, Span, Txn, TxnResult, WatchCreate, WatchNotice,
     WatchRequest,
 };
+use crate::engine::types::Caller;
+use crate::engine::watch::SharedEvent;
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::status::{Code, Status};
-use crate::service::WatchStream;
-use crate::types::Caller;
-use crate::watch::SharedEvent;
+use crate::serve::WatchStream;
 
 /// The TTL of the lease that a contender gets if it names none.
 const DEFAULT_TTL_SECONDS: i64 = 60;

@@ -11,10 +11,10 @@ use crate::api::{
     ClusterId, Error, Header, KeyValue, LeaseId, MemberId, OpResult, RangeResult, Request, Revision, Stamp,
     TXN_DEPTH_MAX, Term,
 };
-use crate::fuzzing::{damaged, random_bytes};
 use crate::protocol::etcd::inbound::charged;
 use crate::protocol::etcd::outbound::Fields;
 use crate::protocol::etcd::proto::{self, request_op};
+use crate::testing::fuzzing::{damaged, random_bytes};
 
 /// Of every length that a varint has, 0 and negative ones too.
 fn random_number(rng: &mut Rng) -> i64 {

@@ -10,12 +10,12 @@ use prost::Message;
 use crate::api::{
     Error, Event, Header, Revision, Span, WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse,
 };
+use crate::engine::watch::{Encoding, SharedEvent};
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::inbound::Requests;
 use crate::protocol::etcd::outbound::{Fields, Replies, Writer, batched};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::Status;
-use crate::watch::{Encoding, SharedEvent};
 
 /// The client's requests and the node's header are read once for a run of this many ready responses.
 const RUN_RESPONSES_MAX: u32 = 256;

@@ -1,0 +1,97 @@
+//! The ordered state that is not keys: users, members, leases, alarms and the compaction mark.
+//!
+//! A [`Meta`] clones in constant time. A node keeps one as of its exposed frontier, and the primary evaluates against
+//! a clone that it drops with its epoch, so none of this state is ever undone.
+
+mod alarms;
+mod leases;
+mod lessor;
+mod members;
+
+pub use alarms::Alarms;
+pub use leases::{Lease, LeaseTime, Leases};
+pub use lessor::Lessor;
+pub use members::Members;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::api::{Alarm, LeaseId, Member, MemberId, Revision};
+use crate::engine::auth::{AuthChange, AuthState};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Meta {
+    pub auth: AuthState,
+    pub members: Members,
+    pub leases: Leases,
+    pub alarms: Alarms,
+    /// The oldest readable revision; 0 if nothing has been compacted.
+    pub compacted: Revision,
+}
+
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub enum MetaChange {
+    Auth(AuthChange),
+    PutMember(Member),
+    /// The member is no longer listed, but may still count in a group's quorum.
+    MemberDeparts(MemberId),
+    /// No group counts the member any more.
+    MemberGone(MemberId),
+    RaiseAlarm(Alarm),
+    DisarmAlarm(Alarm),
+    Compact(Revision),
+    PutLease(LeaseId, Lease),
+    RevokeLease(LeaseId),
+    /// The lease's logged deadline no longer holds.
+    RenewLease(LeaseId),
+    /// The lease clock has reached `now`, and these leases have gone unrenewed.
+    LeaseClock {
+        now: LeaseTime,
+        deadlines: Vec<(LeaseId, LeaseTime)>,
+    },
+}
+
+impl MetaChange {
+    /// True if it touches only leases, of which no shard or core keeps a copy.
+    pub fn is_about_leases(&self) -> bool {
+        matches!(self, Self::PutLease(..) | Self::RevokeLease(_) | Self::RenewLease(_) | Self::LeaseClock { .. })
+    }
+}
+
+impl Meta {
+    pub fn apply(&mut self, change: &MetaChange) {
+        match change {
+            MetaChange::Auth(change) => self.auth.apply(change),
+            MetaChange::PutMember(member) => self.members.put(member.clone()),
+            MetaChange::MemberDeparts(id) => self.members.depart(*id),
+            MetaChange::MemberGone(id) => {
+                self.members.forget(*id);
+                self.alarms.disarm_all_of(*id);
+            }
+            MetaChange::RaiseAlarm(alarm) => self.alarms.raise(*alarm),
+            MetaChange::DisarmAlarm(alarm) => self.alarms.disarm(*alarm),
+            MetaChange::Compact(revision) => self.compacted = *revision,
+            MetaChange::PutLease(id, lease) => self.leases.put(*id, *lease),
+            MetaChange::RevokeLease(id) => self.leases.remove(*id),
+            MetaChange::RenewLease(id) => self.leases.set_deadline(*id, None),
+            MetaChange::LeaseClock { now, deadlines } => {
+                self.leases.set_clock(*now);
+                for (id, deadline) in deadlines {
+                    self.leases.set_deadline(*id, Some(*deadline));
+                }
+            }
+        }
+    }
+
+    /// Changes that rebuild this state from the default: the form that checkpoints and backups store. Leases are
+    /// visited lazily, so a million of them can be written in small steps.
+    pub fn into_changes(self) -> impl Iterator<Item = MetaChange> + Send {
+        let mut changes = self.members.to_changes();
+        changes.extend(self.auth.to_changes().into_iter().map(MetaChange::Auth));
+        changes.extend(self.alarms.iter().map(MetaChange::RaiseAlarm));
+        changes.push(MetaChange::Compact(self.compacted));
+        changes.push(MetaChange::LeaseClock { now: self.leases.clock(), deadlines: Vec::new() });
+        changes.into_iter().chain(self.leases.into_entries().map(|(id, lease)| MetaChange::PutLease(id, lease)))
+    }
+}
+
+#[cfg(test)]
+mod tests;

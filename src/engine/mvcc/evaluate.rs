@@ -1,0 +1,116 @@
+//! Evaluating an operation that may write: a rehearsal, which may fail, and then a performance, which cannot.
+
+use std::ops::DerefMut;
+
+use bytes::Bytes;
+
+use super::allowance::Allowance;
+use super::lent::shards_of_span;
+use super::partition::Writer;
+use super::range::read_range;
+use super::rehearse::{Rehearsal, Setting};
+use super::{Effect, Lent, NEWEST, Partition};
+use crate::api::{Delete, DeleteResult, Error, KeyValue, LeaseId, Op, OpResult, Put, Revision};
+use crate::engine::types::{ShardId, ShardSet};
+
+/// What evaluation needs to know of the store beyond its keys.
+pub trait Context {
+    fn lease_exists(&self, lease: LeaseId) -> bool;
+
+    fn compacted(&self) -> Revision;
+
+    fn newest(&self) -> Revision;
+
+    /// Called once, only if keys will change, and after every check. Each shard in `written` then gets at least one
+    /// effect, and no other does. Other shards move on meanwhile, so the result may be far above [`Context::newest`].
+    fn take_revision(&mut self, written: ShardSet) -> Revision;
+}
+
+/// Runs `op`, which has passed [`validate`](super::validate), against the newest state. Its effects are applied to
+/// the partitions and appended to `effects`. An error means that nothing changed.
+pub fn evaluate<P: DerefMut<Target = Partition>>(
+    op: &Op,
+    lent: &mut Lent<P>,
+    context: &mut impl Context,
+    effects: &mut Vec<(ShardId, Effect)>,
+) -> Result<OpResult, Error> {
+    let lease_exists = &|lease| context.lease_exists(lease);
+    let setting = Setting { seen: NEWEST, present: context.newest(), compacted: context.compacted(), lease_exists };
+    let mut rehearsal = Rehearsal::new(lent, setting, Allowance::WRITE);
+    let mut result = rehearsal.op(op)?;
+    let written = rehearsal.written;
+    if !written.is_empty() {
+        let writer = Writer { revision: context.take_revision(written), sub_revision: 0 };
+        Performance { lent, writer, effects }.op(op, &mut result);
+    }
+    Ok(result)
+}
+
+struct Performance<'a, 'l, P> {
+    lent: &'a mut Lent<'l, P>,
+    /// Its sub-revision counts the operations so far that changed a key.
+    writer: Writer,
+    effects: &'a mut Vec<(ShardId, Effect)>,
+}
+
+impl<P: DerefMut<Target = Partition>> Performance<'_, '_, P> {
+    /// Follows the path that the rehearsal chose, and completes its result.
+    fn op(&mut self, op: &Op, result: &mut OpResult) {
+        match (op, result) {
+            (Op::Range(range), OpResult::Range(result)) => {
+                if self.writer.sub_revision > 0 && range.revision.0 <= 0 {
+                    *result =
+                        read_range(range, self.lent, NEWEST, &mut { Allowance::ENDLESS }).expect("the present is held");
+                }
+            }
+            (Op::Put(put), OpResult::Put(result)) => result.prev_kv = self.put(put),
+            (Op::Add(add), OpResult::Add(result)) => {
+                let value = Bytes::from(result.value.to_string());
+                self.put(&Put { key: add.key.clone(), value, ignore_lease: true, ..Put::default() });
+            }
+            (Op::Delete(delete), OpResult::Delete(result)) => *result = self.delete(delete),
+            (Op::Txn(txn), OpResult::Txn(result)) => {
+                let ops = if result.succeeded { &txn.success } else { &txn.failure };
+                for (op, step) in ops.iter().zip(&mut result.steps) {
+                    self.op(op, &mut step.result);
+                }
+            }
+            _ => unreachable!("a rehearsal's result has the shape of its operation"),
+        }
+    }
+
+    fn put(&mut self, put: &Put) -> Option<KeyValue> {
+        let shard = self.lent.shard_of(&put.key);
+        let partition = self.lent.partition_mut(shard);
+        let kept = if put.ignore_value || put.ignore_lease { partition.get(&put.key, NEWEST) } else { None };
+        let value = match kept {
+            Some(kept) if put.ignore_value => Bytes::copy_from_slice(kept.value()),
+            _ => put.value.clone(),
+        };
+        let lease = kept.filter(|_| put.ignore_lease).map_or(put.lease, KeyValue::lease);
+        let replaced = partition.put(self.writer, &put.key, &value, lease).filter(|_| put.prev_kv).cloned();
+        let sub_revision = self.writer.sub_revision;
+        self.effects.push((shard, Effect::Put { sub_revision, key: put.key.clone(), value, lease }));
+        self.writer.sub_revision += 1;
+        replaced
+    }
+
+    fn delete(&mut self, delete: &Delete) -> DeleteResult {
+        let mut result = DeleteResult::default();
+        if delete.prev_kv {
+            result.prev_kvs = self.lent.live(&delete.span, NEWEST).cloned().collect();
+            // A stable sort merges the shards' runs.
+            result.prev_kvs.sort_by(|left, right| left.key().cmp(right.key()));
+        }
+        for shard in shards_of_span(&delete.span, self.lent.shard_count).iter() {
+            let deleted = self.lent.partition_mut(shard).delete(self.writer, &delete.span);
+            if deleted > 0 {
+                result.deleted += deleted as i64;
+                let sub_revision = self.writer.sub_revision;
+                self.effects.push((shard, Effect::Delete { sub_revision, span: delete.span.clone() }));
+            }
+        }
+        self.writer.sub_revision += u32::from(result.deleted > 0);
+        result
+    }
+}

@@ -1,0 +1,74 @@
+//! The keys and their history: one [`Partition`] per shard, and etcd's operations over any number of them.
+//!
+//! A partition has three indexes, which share each version's one allocation: the key index holds every key's newest
+//! version, the history holds the changes in revision order, and the lease index holds the keys of each lease.
+
+/// Derives the other comparisons of a type from its [`Ord`].
+macro_rules! order_by_cmp {
+    ($name:ty) => {
+        impl PartialOrd for $name {
+            fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.cmp(other).is_eq()
+            }
+        }
+
+        impl Eq for $name {}
+    };
+}
+
+mod allowance;
+mod changes;
+mod dump;
+mod evaluate;
+mod hash;
+mod history;
+mod key_index;
+mod lease_index;
+mod lent;
+mod partition;
+mod range;
+mod rehearse;
+mod selection;
+mod sorted;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod versions;
+
+pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
+pub use changes::{Changed, Order};
+pub use dump::{Dump, Loader};
+pub use evaluate::{Context, evaluate};
+pub use hash::Hasher;
+pub use lent::{Lent, shards_of, shards_of_span};
+pub use partition::{ArchivedEffect, Effect, Partition};
+pub use range::Scan;
+pub use rehearse::{read, read_counting};
+pub use sorted::WARMED_KEYS;
+pub use validate::validate;
+pub use versions::Versions;
+
+use crate::api::Revision;
+use crate::engine::types::ShardId;
+
+/// Reads at this revision see a partition's newest state.
+const NEWEST: Revision = Revision(i64::MAX);
+
+/// A node's copy of the store, as watches and backups read it.
+pub trait Replica {
+    fn shard_count(&self) -> usize;
+
+    /// The revision that may be shown to clients. `None` while the node serves nothing.
+    fn present(&self) -> Option<Revision>;
+
+    fn compacted(&self) -> Revision;
+
+    /// A snapshot may replace a partition between two calls, so `visit` must check [`Partition::discarded`].
+    fn inspect(&self, shard: ShardId, visit: &mut dyn FnMut(&Partition));
+}

@@ -1,0 +1,160 @@
+//! Holds the primary's results until the frontier passes them, and replies that wait for more than that.
+
+use std::sync::Arc;
+
+use super::Core;
+use super::barrier::Reader;
+use super::calls::{Origin, Pending};
+use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
+use crate::engine::node::Call;
+use crate::engine::node::epoch::Epoch;
+use crate::engine::node::mail::StewardEvent;
+use crate::engine::node::report::Report;
+use crate::engine::node::turn::Evaluated;
+use crate::engine::types::{Moment, Seq};
+
+pub(super) struct Unacked {
+    visible_at: Seq,
+    origin: Origin,
+    deadline: Moment,
+    outcome: Outcome,
+    then: Then,
+}
+
+enum Then {
+    Reply,
+    Linger(Until),
+    /// It wrote nothing, so a quorum must confirm it, and it is evaluated again if the epoch ends first.
+    Confirm(Box<Call>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Until {
+    /// Every shard has freed the history below this.
+    Discarded(Revision),
+    /// Every group has committed the member list, with this member as a voter.
+    Seated(Option<MemberId>),
+    Primary(MemberId),
+}
+
+pub(super) struct Lingering {
+    origin: Origin,
+    deadline: Moment,
+    outcome: Outcome,
+    until: Until,
+}
+
+fn until_of(request: &Request) -> Option<Until> {
+    match request {
+        Request::Compact { revision, physical: true } => Some(Until::Discarded(*revision)),
+        Request::Member(MemberRequest::Promote { id }) => Some(Until::Seated(Some(*id))),
+        Request::Member(MemberRequest::Add { .. } | MemberRequest::Remove { .. }) => Some(Until::Seated(None)),
+        _ => None,
+    }
+}
+
+impl Core {
+    pub(super) fn await_frontier(&mut self, pending: Pending, evaluated: Evaluated) {
+        let Pending { origin, call, deadline } = pending;
+        let is_visible = |epoch: &Arc<Epoch>| evaluated.visible_at <= epoch.frontier().seq;
+        if !evaluated.has_written && self.leads_alone() && self.seen.standing.epoch.as_ref().is_some_and(is_visible) {
+            let outcome = self.reply(evaluated.revision, evaluated.result);
+            return self.conclude_observation(Pending { origin, call, deadline }, outcome);
+        }
+        let then = match evaluated.has_written {
+            true => until_of(&call.request).map_or(Then::Reply, Then::Linger),
+            false => Then::Confirm(Box::new(call)),
+        };
+        let outcome = self.reply(evaluated.revision, evaluated.result);
+        self.unacked.push_back(Unacked { visible_at: evaluated.visible_at, origin, deadline, outcome, then });
+    }
+
+    pub(super) fn awaited_ack(&self) -> Option<Seq> {
+        self.unacked.front().map(|unacked| unacked.visible_at)
+    }
+
+    pub(super) fn release_acks(&mut self) {
+        let Some(frontier) = self.seen.standing.epoch.as_ref().map(|epoch| epoch.frontier()) else { return };
+        while let Some(unacked) = self.unacked.pop_front_if(|unacked| unacked.visible_at <= frontier.seq) {
+            let Unacked { origin, deadline, outcome, then, .. } = unacked;
+            match then {
+                Then::Reply => self.respond(origin, outcome),
+                Then::Linger(until) => self.lingering.push(Lingering { origin, deadline, outcome, until }),
+                Then::Confirm(call) => {
+                    self.barrier
+                        .wait(Reader::Observation(Pending { origin, call: *call, deadline }, Box::new(outcome)));
+                }
+            }
+        }
+    }
+
+    /// A quorum has confirmed what a call observed.
+    pub(super) fn conclude_observation(&mut self, pending: Pending, outcome: Outcome) {
+        let Pending { origin, call, deadline } = pending;
+        match call.request {
+            Request::MovePrimary { target } if outcome.is_ok() => {
+                self.node.tell_steward(StewardEvent::HandOver(Some(target)), &mut self.out);
+                self.lingering.push(Lingering { origin, deadline, outcome, until: Until::Primary(target) });
+            }
+            _ => self.respond(origin, outcome),
+        }
+    }
+
+    /// The epoch that this core knew is over, and its frontier frozen.
+    pub(super) fn settle_ended_epoch(&mut self) {
+        self.release_acks();
+        while let Some(unacked) = self.unacked.pop_front() {
+            match unacked.then {
+                Then::Confirm(call) => {
+                    self.park(Pending { origin: unacked.origin, call: *call, deadline: unacked.deadline });
+                }
+                Then::Reply | Then::Linger(_) => self.respond_in_doubt(unacked.origin, Error::PrimaryLost),
+            }
+        }
+    }
+
+    pub(super) fn time_out_unacked(&mut self) {
+        if self.unacked.iter().any(|unacked| self.now >= unacked.deadline) {
+            let (late, timely) = std::mem::take(&mut self.unacked).into_iter().partition(|it| self.now >= it.deadline);
+            self.unacked = timely;
+            late.into_iter().for_each(|unacked: Unacked| self.respond_in_doubt(unacked.origin, Error::TimedOut));
+        }
+    }
+
+    fn has_come(&self, until: Until) -> bool {
+        let node = &self.node;
+        match until {
+            Until::Discarded(revision) => {
+                node.shards.iter().all(|shard| shard.gauges.discarded_revision.get() >= revision.0.unsigned_abs())
+            }
+            Until::Seated(voter) => {
+                let members = node.gate().members;
+                let is_seated =
+                    |report: &Report| report.seats_exactly(&members) && voter.is_none_or(|id| report.has_voter(id));
+                node.every_report(is_seated)
+            }
+            Until::Primary(member) => self.seen.standing.primary.is_some_and(|primary| primary.member == member),
+        }
+    }
+
+    pub(super) fn release_lingering(&mut self) {
+        for lingering in std::mem::take(&mut self.lingering) {
+            let is_late = self.now >= lingering.deadline;
+            // Freeing memory may take longer than any deadline, and the compaction itself has happened.
+            if self.has_come(lingering.until) || (is_late && matches!(lingering.until, Until::Discarded(_))) {
+                self.respond(lingering.origin, lingering.outcome);
+            } else if is_late {
+                self.respond_in_doubt(lingering.origin, Error::TimedOut);
+            } else {
+                self.lingering.push(lingering);
+            }
+        }
+    }
+
+    /// The node is stopping, and can't wait to learn how these end.
+    pub(super) fn abandon_acks(&mut self) {
+        let lingering = std::mem::take(&mut self.lingering).into_iter().map(|lingering| lingering.origin);
+        let unacked = std::mem::take(&mut self.unacked).into_iter().map(|unacked| unacked.origin);
+        unacked.chain(lingering).for_each(|origin| self.respond_in_doubt(origin, Error::TimedOut));
+    }
+}

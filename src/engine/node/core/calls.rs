@@ -1,0 +1,194 @@
+//! Decides where each call is answered, and sends the answer back to where it came from.
+
+use super::Core;
+use super::barrier::Reader;
+use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
+use crate::engine::mvcc;
+use crate::engine::node::mail::StewardEvent;
+use crate::engine::node::message::{Note, Sender};
+use crate::engine::node::{Call, Output, Ticket, turn};
+use crate::engine::types::Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Client(Ticket),
+    /// Forwarded by a follower.
+    Peer {
+        member: MemberId,
+        sender: Sender,
+        number: u64,
+    },
+    /// A hash that this member's steward asked for.
+    Auditor(MemberId),
+    /// The steward's own, which looks at the state and not at the answer.
+    Node,
+}
+
+pub(super) struct Pending {
+    pub origin: Origin,
+    pub call: Call,
+    pub deadline: Moment,
+}
+
+enum Route {
+    /// From this node's state, once it has reached the revision.
+    Local(Revision),
+    /// From this node's state, once it has reached a confirmed frontier.
+    Confirmed,
+    Primary,
+}
+
+/// The revision that a read which needs no quorum waits for. `None` if any part of it is linearizable.
+fn local_revision(op: &Op) -> Option<Revision> {
+    match op {
+        Op::Range(range) => (range.serializable || range.min_revision >= Revision::FIRST).then_some(range.min_revision),
+        // With no operation to say otherwise, the compares are linearizable.
+        Op::Txn(txn) => txn.success.iter().chain(&txn.failure).map(local_revision).reduce(|a, b| Some(a?.max(b?)))?,
+        Op::Put(_) | Op::Delete(_) | Op::Add(_) => None,
+    }
+}
+
+fn route_of(request: &Request) -> Route {
+    match request {
+        Request::Status | Request::Hash { .. } | Request::Member(MemberRequest::List { linearizable: false }) => {
+            Route::Local(Revision::default())
+        }
+        Request::Lease(LeaseRequest::TimeToLive { .. }) => Route::Primary,
+        _ if !request.is_read_only() => Route::Primary,
+        Request::Kv(op) => local_revision(op).map_or(Route::Confirmed, Route::Local),
+        _ => Route::Confirmed,
+    }
+}
+
+impl Core {
+    /// Returns the outcome if it is known at once. Otherwise exactly one [`Output::Reply`] follows. `now` must have
+    /// been read after the call arrived, because a renewed lease counts from it.
+    pub fn submit(&mut self, now: Moment, ticket: Ticket, call: Call) -> Option<Outcome> {
+        self.set_time(now);
+        if self.seen.standing.draining.is_some() {
+            return Some(Err(Error::Stopped));
+        }
+        self.take_call(Origin::Client(ticket), call);
+        let is_its_reply = |output: &mut Output| matches!(output, Output::Reply { ticket: of, .. } if *of == ticket);
+        match self.out.outputs.pop_if(is_its_reply) {
+            Some(Output::Reply { outcome, .. }) => Some(outcome),
+            _ => None,
+        }
+    }
+
+    pub(super) fn take_call(&mut self, origin: Origin, mut call: Call) {
+        self.open_calls += 1;
+        if let Err(error) = self.check_call(&call.request) {
+            return self.respond(origin, Err(error));
+        }
+        let keeps_receipt = matches!(
+            call.request,
+            Request::Kv(_) | Request::Lease(LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. })
+        );
+        call.once.take_if(|_| !keeps_receipt);
+        self.route(Pending { origin, call, deadline: self.now + self.node.settings.request_timeout });
+    }
+
+    fn check_call(&self, request: &Request) -> Result<(), Error> {
+        if self.open_calls > self.node.settings.limits.calls_per_core_max {
+            return Err(Error::TooManyRequests);
+        }
+        match request {
+            Request::Kv(op) => mvcc::validate(op, self.node.settings.txn_ops_max),
+            Request::MovePrimary { .. } if self.seen.standing.epoch.is_none() => Err(Error::NotPrimary),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn route(&mut self, pending: Pending) {
+        match route_of(&pending.call.request) {
+            Route::Local(revision) => self.read_once_exposed(pending, revision),
+            Route::Confirmed if self.leads_alone() => self.read_confirmed(pending),
+            Route::Confirmed => self.barrier.wait(Reader::Call(pending)),
+            Route::Primary if self.seen.standing.epoch.is_some() => self.evaluate(pending),
+            Route::Primary if matches!(pending.origin, Origin::Peer { .. }) => self.park(pending),
+            Route::Primary => match self.seen.standing.primary {
+                Some(primary) => self.forwarder.queue(primary, pending),
+                None => self.park(pending),
+            },
+        }
+    }
+
+    pub(super) fn leads_alone(&self) -> bool {
+        let epoch = self.seen.standing.epoch.as_ref();
+        epoch.is_some_and(|epoch| !epoch.is_ended() && self.shards[0].leads_alone(epoch.term))
+    }
+
+    fn evaluate(&mut self, pending: Pending) {
+        let epoch = self.seen.standing.epoch.as_ref().expect("only the primary evaluates");
+        let is_epoch_young = self.now - self.seen.primary_changed < self.node.settings.heartbeat * 4;
+        match turn::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out) {
+            None => self.park(pending),
+            Some(evaluated) if matches!(evaluated.result, Err(Error::NotPrimary)) => {
+                self.node.tell_steward(StewardEvent::HandOver(None), &mut self.out);
+                self.park(pending);
+            }
+            // A new primary has yet to hear from every member, and the removal of the old one always finds it so.
+            Some(evaluated) if matches!(evaluated.result, Err(Error::Unhealthy)) && is_epoch_young => {
+                self.park(pending)
+            }
+            // A full backlog says nothing about the data, and waiting behind it would defeat the refusal.
+            Some(evaluated) if matches!(evaluated.result, Err(Error::TooManyRequests)) && !evaluated.has_written => {
+                self.respond(pending.origin, Err(Error::TooManyRequests));
+            }
+            Some(evaluated) => self.await_frontier(pending, evaluated),
+        }
+    }
+
+    /// Holds a call that has had no effect, to be routed again. A peer's goes back to that peer.
+    pub(super) fn park(&mut self, pending: Pending) {
+        match pending.origin {
+            Origin::Peer { member, sender, number } => {
+                self.open_calls -= 1;
+                self.answering.queue(member, sender, number, None);
+            }
+            _ => self.parked.push(pending),
+        }
+    }
+
+    pub(super) fn retry_parked(&mut self) {
+        let has_primary = self.seen.standing.primary.is_some();
+        let is_draining = self.seen.standing.draining.is_some();
+        let now = self.now;
+        let is_due = |pending: &mut Pending| has_primary || is_draining || now >= pending.deadline;
+        for pending in self.parked.extract_if(.., is_due).collect::<Vec<_>>() {
+            if is_draining {
+                self.respond(pending.origin, Err(Error::Stopped));
+            } else if now >= pending.deadline {
+                self.respond(pending.origin, Err(Error::NoPrimary));
+            } else {
+                self.route(pending);
+            }
+        }
+    }
+
+    pub(super) fn reply(&self, revision: Revision, result: Result<Response, Error>) -> Outcome {
+        result.map(|response| Reply { header: self.node.header_at(revision), response })
+    }
+
+    pub(super) fn respond(&mut self, origin: Origin, outcome: Outcome) {
+        self.open_calls -= 1;
+        match (origin, outcome) {
+            (Origin::Client(ticket), outcome) => self.out.outputs.push(Output::Reply { ticket, outcome }),
+            (Origin::Peer { member, sender, number }, outcome) => {
+                self.answering.queue(member, sender, number, Some(outcome));
+            }
+            (Origin::Auditor(member), Ok(Reply { response: Response::Hash(hash), .. })) => {
+                self.send_or_handle(member, Note::Hash(hash));
+            }
+            (Origin::Auditor(_) | Origin::Node, _) => {}
+        }
+    }
+
+    /// Answers a write that may or may not have been applied.
+    pub(super) fn respond_in_doubt(&mut self, origin: Origin, error: Error) {
+        assert!(error.is_outcome_unknown(), "doubt is reported as doubt");
+        self.node.counters.writes_failed.add(1);
+        self.respond(origin, Err(error));
+    }
+}

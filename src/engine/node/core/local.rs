@@ -1,0 +1,141 @@
+//! Answers from the state that this node exposes.
+
+use super::Core;
+use super::calls::{Origin, Pending};
+use super::jobs::Work;
+use crate::api::{
+    Access, AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
+};
+use crate::engine::mvcc::{self, Lent, Scan};
+use crate::engine::node::Call;
+use crate::engine::order::PositionCell;
+use crate::engine::types::Caller;
+
+enum Read {
+    Done(Response),
+    InSteps(Work),
+}
+
+/// True if the op names a revision of its own, which a compaction may have passed.
+fn reads_the_past(op: &Op) -> bool {
+    match op {
+        Op::Range(range) => range.revision != Revision::default(),
+        Op::Txn(txn) => txn.success.iter().chain(&txn.failure).any(reads_the_past),
+        Op::Put(_) | Op::Delete(_) | Op::Add(_) => false,
+    }
+}
+
+impl Core {
+    pub(super) fn hash_for(&mut self, auditor: MemberId, revision: Revision) {
+        self.open_calls += 1;
+        let deadline = self.now + self.node.settings.request_timeout;
+        let call = Call::internal(Request::Hash { revision });
+        self.read_once_exposed(Pending { origin: Origin::Auditor(auditor), call, deadline }, revision);
+    }
+
+    /// A read that needs no quorum, and at least `revision`.
+    pub(super) fn read_once_exposed(&mut self, pending: Pending, revision: Revision) {
+        let needs_data = matches!(pending.call.request, Request::Kv(_) | Request::Hash { .. });
+        match self.node.served() {
+            Some(present) if present.revision >= revision => self.read(pending, present.revision),
+            _ if revision >= Revision::FIRST => self.waiting_reads.wait(revision, pending),
+            _ if needs_data => self.respond(pending.origin, Err(Error::NoPrimary)),
+            _ => {
+                let Call { caller, request, .. } = &pending.call;
+                match self.node.staged_auth().authorize(caller, request, self.node.host.unix_seconds()) {
+                    Ok(()) => self.read(pending, self.node.exposed.load().revision),
+                    Err(error) => self.respond(pending.origin, Err(error)),
+                }
+            }
+        }
+    }
+
+    /// A read whose frontier has been confirmed, and reached.
+    pub(super) fn read_confirmed(&mut self, pending: Pending) {
+        self.node.mark_confirmed(&mut self.out);
+        match self.node.served() {
+            Some(present) => self.read(pending, present.revision),
+            None => self.park(pending),
+        }
+    }
+
+    fn read(&mut self, pending: Pending, present: Revision) {
+        self.refresh_gate();
+        match self.start_read(&pending.call, present) {
+            Ok(Read::Done(response)) => self.conclude_read(pending, present, Ok(response)),
+            Ok(Read::InSteps(work)) => self.start_job(pending, present, work),
+            Err(error) => self.conclude_read(pending, present, Err(error)),
+        }
+    }
+
+    pub(super) fn conclude_read(&mut self, pending: Pending, present: Revision, result: Result<Response, Error>) {
+        // A read of the present never fails because a compaction overtook it: it starts again from the new present.
+        let is_overtaken = matches!(result, Err(Error::Compacted))
+            && match &pending.call.request {
+                Request::Kv(op) => !reads_the_past(op) || self.node.gate().compacted > present,
+                Request::Hash { revision } => *revision < Revision::FIRST,
+                _ => false,
+            };
+        if !is_overtaken {
+            self.respond(pending.origin, self.reply(present, result));
+        } else if self.now < pending.deadline {
+            self.waiting_reads.wait(present, pending);
+        } else {
+            self.respond(pending.origin, Err(Error::TimedOut));
+        }
+    }
+
+    fn start_read(&self, call: &Call, present: Revision) -> Result<Read, Error> {
+        let gate = &self.seen.gate;
+        if gate.auth.is_enabled() {
+            gate.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
+        }
+        let response = match &call.request {
+            Request::Kv(op) => return gate.check_sound().and_then(|()| self.read_keys(op, &call.caller, present)),
+            Request::Hash { revision } => return Work::hash(&self.node, *revision).map(Read::InSteps),
+            Request::Status => Response::Status(self.node.status()),
+            Request::Lease(LeaseRequest::List) => self.list_leases(&call.caller)?,
+            Request::Alarm(AlarmRequest::List) => Response::Alarms(gate.alarms.iter().collect()),
+            Request::Member(MemberRequest::List { .. }) => {
+                Response::Members(MemberList { added: None, members: gate.members.iter().cloned().collect() })
+            }
+            Request::Auth(request) => Response::Auth(gate.auth.answer(
+                request,
+                self.node.host.unix_seconds(),
+                self.node.settings.token_ttl,
+            )?),
+            _ => return Err(Error::Unsupported),
+        };
+        Ok(Read::Done(response))
+    }
+
+    fn read_keys(&self, op: &Op, caller: &Caller, present: Revision) -> Result<Read, Error> {
+        let shard_count = self.node.shards.len();
+        // The server's own reads may use whatever history a pin has kept.
+        let compacted = if *caller == Caller::Internal { Revision::default() } else { self.seen.gate.compacted };
+        if let Op::Range(range) = op
+            && !range.span.is_single_key()
+        {
+            return Ok(Read::InSteps(Work::Scan(Box::new(Scan::new(range.clone(), present, compacted)?))));
+        }
+        if op.has_wide_span() {
+            return Ok(Read::InSteps(Work::Txn { op: Box::new(op.clone()), compacted }));
+        }
+        let shards = mvcc::shards_of(op, shard_count);
+        let lent = Lent { shard_count, shards, partitions: &mut self.node.borrow(shards) };
+        mvcc::read(op, &lent, present, compacted).map(|result| Read::Done(Response::Kv(result)))
+    }
+
+    fn list_leases(&self, caller: &Caller) -> Result<Response, Error> {
+        let (meta, unix_seconds) = (self.node.meta(), self.node.host.unix_seconds());
+        let ids: Vec<_> = meta.leases.iter().map(|(id, _)| id).collect();
+        if meta.auth.is_enabled() && meta.auth.authorize_root(caller, unix_seconds).is_err() {
+            for shard in self.node.all_shards().iter() {
+                let partition = &self.node.slot(shard).partition;
+                let keys = ids.iter().flat_map(|id| partition.leased_keys(*id));
+                meta.auth.authorize_keys(caller, Access::Read, keys, unix_seconds)?;
+            }
+        }
+        Ok(Response::Leases(ids))
+    }
+}

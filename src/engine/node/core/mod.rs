@@ -1,0 +1,347 @@
+//! One core's share of a node: its shards, and the calls that arrived on it.
+
+mod acks;
+mod barrier;
+mod calls;
+mod drain;
+mod forward;
+mod jobs;
+mod line;
+mod local;
+mod peers;
+mod prepare;
+mod waiting_reads;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use self::acks::{Lingering, Unacked};
+use self::barrier::Barrier;
+use self::calls::{Origin, Pending};
+use self::drain::Drain;
+use self::forward::{Answering, Forwarder};
+use self::jobs::Jobs;
+pub use self::prepare::GROUP_CALLS_MAX;
+use self::waiting_reads::WaitingReads;
+use super::mail::{Mail, Outbox, STEWARD_CORE, StewardEvent};
+use super::message::{Note, Sender};
+use super::shared::Standing;
+use super::slot::Gate;
+use super::steward::{Errand, Steward};
+use super::turn::EffectBuffer;
+use super::{Call, Halt, Node, Output, Shard};
+use crate::api::{Error, MemberId, Revision};
+use crate::engine::order::PositionCell;
+use crate::engine::storage::DiskCompletion;
+use crate::engine::types::{Moment, Position, Seq, ShardId};
+
+/// A little under the driver's 5 ms, so that each of its ticks counts.
+const TICK: Duration = Duration::from_millis(4);
+
+/// A notice wakes every follower, and only their watchers and serializable reads lag for want of one: a linearizable
+/// read or a forwarded write brings its own. The last of a burst leaves by the next tick.
+const NOTICE_INTERVAL: Duration = Duration::from_millis(2);
+
+pub struct Core {
+    node: Arc<Node>,
+    index: usize,
+    /// Shard `s` is at `s / core_count`.
+    shards: Vec<Shard>,
+    steward: Option<Steward>,
+    sender: Sender,
+    now: Moment,
+    last_poll: Moment,
+    /// The shards' clock. It stands still in a lull and while this core is held up, when silence is no one's fault.
+    group_time: Moment,
+    next_tick: Moment,
+    next_sweep: Moment,
+    next_notice: Moment,
+    /// This core has moved the frontier since it last told the followers.
+    owes_notice: bool,
+    seen: Seen,
+    out: Outbox,
+    mail: Vec<Mail>,
+    effects: EffectBuffer,
+    /// Calls from clients and peers that are not yet answered.
+    open_calls: usize,
+    /// Waiting for there to be a primary that evaluates.
+    parked: Vec<Pending>,
+    /// Evaluated here, in `seq` order, and waiting for the frontier.
+    unacked: VecDeque<Unacked>,
+    lingering: Vec<Lingering>,
+    waiting_reads: WaitingReads,
+    barrier: Barrier,
+    forwarder: Forwarder,
+    answering: Answering,
+    jobs: Jobs,
+    is_followed: bool,
+    drain: Drain,
+}
+
+/// This core's copies of shared state, with the versions that they are of.
+#[derive(Default)]
+struct Seen {
+    standing: Standing,
+    standing_version: u64,
+    primary_changed: Moment,
+    gate: Gate,
+    /// The other members that some group may count.
+    peers: Vec<MemberId>,
+    gate_version: u64,
+    notices_version: u64,
+    /// As of the last look at the calls that wait for it.
+    exposed: Position,
+}
+
+impl Core {
+    /// Every shard of the node must be open first.
+    pub fn new(node: Arc<Node>, index: usize, mut shards: Vec<Shard>, now: Moment, seed: u64) -> Self {
+        shards.sort_by_key(Shard::id);
+        let owned = node.all_shards().iter().filter(|shard| node.identity.owner_of(*shard) == index);
+        assert!(owned.eq(shards.iter().map(Shard::id)), "a core gets exactly the shards that it owns");
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self {
+            sender: Sender { core: index as u8, life: rng.u64(..) },
+            steward: (index == STEWARD_CORE).then(|| Steward::new(node.clone(), now, rng)),
+            node,
+            index,
+            shards,
+            now,
+            last_poll: now,
+            group_time: now,
+            next_tick: now,
+            next_sweep: now,
+            next_notice: now,
+            owes_notice: false,
+            seen: Seen::default(),
+            out: Outbox::default(),
+            mail: Vec::new(),
+            effects: Vec::new(),
+            open_calls: 0,
+            parked: Vec::new(),
+            unacked: VecDeque::new(),
+            lingering: Vec::new(),
+            waiting_reads: WaitingReads::default(),
+            barrier: Barrier::default(),
+            forwarder: Forwarder::default(),
+            answering: Answering::default(),
+            jobs: Jobs::default(),
+            is_followed: false,
+            drain: Drain::default(),
+        }
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Calls that this core has taken and not yet answered.
+    pub fn open_calls(&self) -> usize {
+        self.open_calls
+    }
+
+    pub fn handle_disk(&mut self, shard: ShardId, completion: DiskCompletion) {
+        self.shards[shard.index() / self.node.cores.len()].handle_disk(completion);
+    }
+
+    /// While there is a cursor, the core is woken as the frontier moves, and history is kept from there on.
+    pub fn follow(&mut self, cursor: Option<Revision>) {
+        if cursor.is_some() || self.is_followed {
+            self.node.cores[self.index].followed.store(cursor.map_or(i64::MAX, |revision| revision.0), Release);
+        }
+        if cursor.is_some() && !self.is_followed {
+            self.node.await_seq(self.index, Some(Seq(0)));
+        }
+        self.is_followed = cursor.is_some();
+    }
+
+    /// Hands the primacy over, finishes open calls and closes the logs. Each core then says [`Halt::Stopped`].
+    pub fn stop(&mut self, now: Moment) {
+        self.set_time(now);
+        self.node.tell_steward(StewardEvent::Leave(Halt::Stopped), &mut self.out);
+    }
+
+    fn set_time(&mut self, now: Moment) {
+        self.now = self.now.max(now);
+    }
+
+    /// Does what the inputs since the last call have made possible. True if there is more: yield, and call again.
+    pub fn poll(&mut self, now: Moment, outputs: &mut Vec<Output>) -> bool {
+        self.set_time(now);
+        let running_since = std::mem::replace(&mut self.last_poll, self.now).max(self.node.lull.until());
+        self.group_time = self.group_time + (self.now - running_since).min(self.node.settings.heartbeat * 2);
+        let has_more = if self.drain.is_past_serving() { self.poll_closing() } else { self.poll_serving() };
+        if let Some(halt) = self.shards.iter_mut().find_map(Shard::take_failure) {
+            self.halt(halt);
+        }
+        outputs.append(&mut self.out.outputs);
+        let wakes = std::mem::take(&mut self.out.wakes);
+        let others = (0..self.node.cores.len()).filter(|core| *core != self.index && wakes & (1 << core) != 0);
+        others.for_each(|core| self.node.host.wake(core));
+        has_more
+    }
+
+    fn poll_serving(&mut self) -> bool {
+        self.read_mail();
+        self.refresh_gate();
+        let is_tick = self.now >= self.next_tick;
+        if is_tick {
+            self.tick();
+        }
+        self.poll_steward(is_tick);
+        self.refresh_standing();
+        self.learn_commits();
+
+        let mut has_more = false;
+        for shard in &mut self.shards {
+            has_more |= shard.absorb(self.group_time, &mut self.out);
+        }
+        self.advance_frontier();
+        self.release_waiting(is_tick);
+        self.step_jobs();
+        self.ask_for_confirmation();
+        self.send_forwards();
+
+        // All that this core asked of itself so far is seen to below, or shows in its mail or a version.
+        self.out.wakes &= !(1 << self.index);
+        for shard in &mut self.shards {
+            has_more |= shard.emit(self.group_time, &mut self.out);
+        }
+        self.release_confirmed();
+        self.send_answers();
+        self.poll_draining();
+        has_more | self.has_ready_jobs() | self.await_exposure() | self.has_unseen_input()
+    }
+
+    fn has_unseen_input(&self) -> bool {
+        let mut standing_version = self.seen.standing_version;
+        self.out.wakes & (1 << self.index) != 0
+            || self.node.standing_version.has_moved(&mut standing_version)
+            || !self.node.cores[self.index].mail.lock().is_empty()
+    }
+
+    fn read_mail(&mut self) {
+        let mut mail = std::mem::take(&mut self.mail);
+        std::mem::swap(&mut mail, &mut self.node.cores[self.index].mail.lock());
+        for letter in mail.drain(..) {
+            match letter {
+                Mail::Peer(from, message) => self.handle_peer(self.now, from, message),
+                Mail::Groups(order) => {
+                    self.shards.iter_mut().for_each(|shard| shard.handle_order(self.group_time, order))
+                }
+                Mail::Steward(event) => {
+                    let steward = self.steward.as_mut().expect("the steward's mail goes to its core");
+                    steward.handle_event(self.now, event, &mut self.out);
+                }
+            }
+        }
+        self.mail = mail;
+    }
+
+    fn tick(&mut self) {
+        self.next_tick = self.now + TICK;
+        for shard in &mut self.shards {
+            shard.follow_members(&self.seen.gate.members);
+            shard.tick(self.group_time, &mut self.out);
+        }
+        self.give_up_forwards();
+        self.retry_parked();
+        if self.now >= self.next_sweep {
+            self.next_sweep = self.now + self.node.settings.heartbeat;
+            self.time_out_unacked();
+            self.time_out_readers();
+            self.fail_waiting_reads(self.now, Error::TimedOut);
+        }
+    }
+
+    fn poll_steward(&mut self, is_tick: bool) {
+        let Some(steward) = &mut self.steward else { return };
+        for errand in steward.poll(self.now, is_tick, &self.seen.gate, &self.seen.peers, &mut self.out) {
+            match errand {
+                Errand::Call(request) => self.take_call(Origin::Node, Call::internal(*request)),
+                Errand::Hash(revision) => self.hash_for(self.node.identity.member, revision),
+                Errand::Confirm => self.barrier.confirm_for_start_up(),
+            }
+        }
+    }
+
+    fn refresh_gate(&mut self) {
+        if !self.node.gate_version.has_moved(&mut self.seen.gate_version) {
+            return;
+        }
+        self.seen.gate = self.node.gate();
+        let members = self.node.reachable_members();
+        let own = self.node.identity.member;
+        self.seen.peers = members.iter().map(|member| member.id).filter(|id| *id != own).collect();
+        if self.index == STEWARD_CORE && !members.is_empty() {
+            self.out.outputs.push(Output::Members(members));
+        }
+    }
+
+    fn refresh_standing(&mut self) {
+        if !self.node.standing_version.has_moved(&mut self.seen.standing_version) {
+            return;
+        }
+        let standing = self.node.standing();
+        if standing.primary != self.seen.standing.primary {
+            self.seen.primary_changed = self.now;
+            self.settle_ended_epoch();
+            self.restart_barrier();
+            self.doubt_forwards(self.node.settings.heartbeat * 2, |_| true);
+        }
+        self.seen.standing = standing;
+        if let Some(epoch) = &self.seen.standing.epoch {
+            self.shards.iter_mut().for_each(|shard| shard.join(epoch, &mut self.out));
+        }
+        // Groups follow the member list of this epoch's frontier, never an older one.
+        self.refresh_gate();
+        self.retry_parked();
+    }
+
+    /// A notice tells a follower of commits sooner than the next append or heartbeat would.
+    fn learn_commits(&mut self) {
+        if self.node.notices_version.has_moved(&mut self.seen.notices_version)
+            && let Some(notice) = self.node.newest_notice()
+        {
+            self.shards.iter_mut().for_each(|shard| shard.learn_commit(notice.committed_entry(shard.id())));
+        }
+    }
+
+    fn advance_frontier(&mut self) {
+        let has_raised_bound = std::mem::take(&mut self.out.has_raised_bound);
+        let Some(epoch) = &self.seen.standing.epoch else { return };
+        self.owes_notice |= has_raised_bound && self.node.advance_frontier(epoch, &mut self.out);
+        if self.owes_notice && self.now >= self.next_notice && !self.seen.peers.is_empty() {
+            (self.owes_notice, self.next_notice) = (false, self.now + NOTICE_INTERVAL);
+            let notice = epoch.notice();
+            self.seen.peers.iter().for_each(|peer| self.out.send(*peer, Note::Frontier(notice.clone())));
+        }
+        self.shards.iter_mut().for_each(|shard| shard.note_frontier(self.group_time));
+    }
+
+    fn release_waiting(&mut self, is_tick: bool) {
+        let exposed = self.node.exposed.load();
+        let has_moved = std::mem::replace(&mut self.seen.exposed, exposed) != exposed;
+        self.release_acks();
+        self.release_held(exposed);
+        self.release_exposed_readers(exposed);
+        if has_moved || is_tick {
+            self.release_waiting_reads();
+        }
+        if is_tick {
+            self.release_lingering();
+        }
+    }
+
+    /// Asks to be woken when the exposed frontier reaches what a call here waits for. True if it already has.
+    fn await_exposure(&mut self) -> bool {
+        let next = self.seen.exposed.next(false).seq;
+        let any_move = (self.is_followed || !self.waiting_reads.is_empty()).then_some(next);
+        let on_follower = [self.barrier.awaited_seq(), self.forwarder.awaited_seq(), any_move].into_iter().flatten();
+        let awaited = on_follower.map(|seq| seq.max(next)).chain(self.awaited_ack()).min();
+        self.node.await_seq(self.index, awaited);
+        awaited.is_some_and(|seq| seq <= self.node.exposed.load().seq)
+    }
+}

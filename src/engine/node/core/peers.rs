@@ -1,0 +1,97 @@
+//! Takes each peer message to the core, shard or steward that it concerns.
+
+use std::time::Duration;
+
+use super::Core;
+use super::barrier::Reader;
+use crate::api::MemberId;
+use crate::engine::node::PeerMessage;
+use crate::engine::node::mail::{Mail, STEWARD_CORE, StewardEvent};
+use crate::engine::node::message::{Body, Note};
+use crate::engine::types::{Moment, ShardId};
+
+impl Core {
+    /// Any core may be given any message. It saves a hop to give it those from the peer's core of the same number.
+    pub fn handle_peer(&mut self, now: Moment, from: MemberId, message: PeerMessage) {
+        self.set_time(now);
+        if self.drain.is_past_serving() {
+            return;
+        }
+        if self.seen.gate.members.is_gone(from) {
+            return self.out.send(from, Note::Removed);
+        }
+        match self.core_for(&message.0) {
+            Some(core) if core == self.index => self.dispatch(from, message.0),
+            Some(core) => self.node.post(core, Mail::Peer(from, message), &mut self.out),
+            None => {}
+        }
+    }
+
+    /// A connection to or from the peer has closed.
+    pub fn handle_peer_lost(&mut self, now: Moment, peer: MemberId) {
+        self.set_time(now);
+        self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(peer));
+        self.doubt_forwards(Duration::ZERO, |member| member == peer);
+        self.node.tell_steward(StewardEvent::PeerLost(peer), &mut self.out);
+    }
+
+    pub(super) fn send_or_handle(&mut self, to: MemberId, note: Note) {
+        if to == self.node.identity.member {
+            self.node.post(STEWARD_CORE, Mail::Peer(to, note.into()), &mut self.out);
+        } else {
+            self.out.send(to, note);
+        }
+    }
+
+    /// `None` for a shard that this cluster doesn't have.
+    fn core_for(&self, body: &Body) -> Option<usize> {
+        let owner =
+            |shard: ShardId| (shard.index() < self.node.shards.len()).then(|| self.node.identity.owner_of(shard));
+        let note = match body {
+            Body::Raft(shard, _) | Body::Note(Note::Snapshot { shard, .. }) => return owner(*shard),
+            Body::Note(note) => note,
+        };
+        Some(match note {
+            // A sender's forwards must all meet the one record of what has been taken from it.
+            Note::Forward { sender, .. } | Note::Answers { sender, .. } | Note::ConfirmedFrontier { sender, .. } => {
+                usize::from(sender.core) % self.node.cores.len()
+            }
+            Note::Frontier(_) | Note::AskFrontier { .. } | Note::AskHash(_) => self.index,
+            _ => STEWARD_CORE,
+        })
+    }
+
+    fn dispatch(&mut self, from: MemberId, body: Body) {
+        let core_count = self.node.cores.len();
+        let note = match body {
+            Body::Raft(shard, message) => {
+                return self.shards[shard.index() / core_count].handle_raft(self.group_time, from, message);
+            }
+            Body::Note(note) => note,
+        };
+        match note {
+            Note::Snapshot { shard, part } => {
+                self.shards[shard.index() / core_count].handle_snapshot(self.group_time, from, part, &mut self.out);
+            }
+            Note::Frontier(notice) => self.node.take_notice(notice, &mut self.out),
+            Note::AskFrontier { sender, number } => {
+                self.refresh_standing();
+                if self.seen.standing.epoch.is_some() {
+                    self.barrier.wait(Reader::Peer { member: from, sender, number });
+                }
+            }
+            Note::Forward { sender, term, calls } => {
+                self.refresh_standing();
+                self.handle_forward(from, sender, term, calls);
+            }
+            Note::ConfirmedFrontier { sender, .. } | Note::Answers { sender, .. } if sender != self.sender => {}
+            Note::ConfirmedFrontier { number, notice, .. } => self.handle_confirmed_frontier(number, notice),
+            Note::Answers { answers, notice, .. } => self.handle_answers(answers, notice),
+            Note::AskHash(revision) => self.hash_for(from, revision),
+            note => {
+                let steward = self.steward.as_mut().expect("the other notes go to the steward's core");
+                steward.handle_note(self.now, from, note, &mut self.out);
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a node is told at start-up.
+
+use std::time::Duration;
+
+use crate::api::{ClusterId, MemberId};
+use crate::engine::storage;
+use crate::engine::types::ShardId;
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub cluster: ClusterId,
+    pub member: MemberId,
+    pub name: String,
+    pub client_urls: Vec<String>,
+    pub shard_count: usize,
+    /// At most `shard_count`, so that every core owns a shard.
+    pub core_count: usize,
+}
+
+impl Identity {
+    pub fn owner_of(&self, shard: ShardId) -> usize {
+        shard.index() % self.core_count
+    }
+}
+
+/// What the engine needs from the process around it.
+pub trait Host: Send + Sync {
+    /// Has the core's driver poll it soon.
+    fn wake(&self, core: usize);
+    /// Only tokens use the time of day.
+    fn unix_seconds(&self) -> u64;
+    /// Fit for secrets.
+    fn entropy(&self) -> [u8; 32];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AutoCompaction {
+    /// Keep the history of this long.
+    Periodic(Duration),
+    /// Keep this many revisions.
+    Revisions(i64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub heartbeat: Duration,
+    pub election_timeout: Duration,
+    pub request_timeout: Duration,
+    pub quota_bytes: u64,
+    pub txn_ops_max: usize,
+    pub learners_max: usize,
+    pub token_ttl: Duration,
+    pub auto_compaction: Option<AutoCompaction>,
+    pub hash_check_interval: Duration,
+    pub limits: Limits,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            heartbeat: Duration::from_millis(50),
+            election_timeout: Duration::from_millis(400),
+            request_timeout: Duration::from_secs(7),
+            quota_bytes: 2 << 30,
+            txn_ops_max: 128,
+            learners_max: 1,
+            token_ttl: Duration::from_secs(300),
+            auto_compaction: None,
+            hash_check_interval: Duration::from_secs(600),
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// How long a disk write, a commit or a snapshot may make no progress before the node gives up on it.
+    pub fn stall_timeout(&self) -> Duration {
+        self.election_timeout * 5
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Requests that one core holds unanswered. More are refused.
+    pub calls_per_core_max: usize,
+    /// Long ranges and hashes that wait for their turn on one core. Past it, a client may add only its first.
+    pub jobs_per_core_max: usize,
+    /// A batch takes no further record once it is this large.
+    pub batch_bytes_max: usize,
+    /// A smaller batch waits until the shard's earlier ones have committed. That is the only group commit there is:
+    /// no record ever waits for a timer.
+    pub pipelined_batch_bytes_min: usize,
+    /// Records that the primary has evaluated and not yet made durable, over all shards. More are refused.
+    pub backlog_bytes_max: usize,
+    /// Log that a node keeps in memory for followers that are away, over all shards. Past it they get a snapshot.
+    pub retained_log_bytes: usize,
+    /// A shard's log is not worth a checkpoint below this size.
+    pub checkpoint_log_bytes_min: u64,
+    /// One step of a checkpoint or snapshot.
+    pub chunk_bytes: usize,
+    /// Keys that one step of a range, a hash or discarding visits.
+    pub step_keys: usize,
+    /// A write that deletes more keys than this first tells the peers not to time the primary out.
+    pub unannounced_step_keys_max: usize,
+    pub receipt_bytes_per_shard_max: usize,
+    pub storage: storage::Limits,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            calls_per_core_max: 1 << 17,
+            jobs_per_core_max: 4096,
+            batch_bytes_max: 1 << 20,
+            pipelined_batch_bytes_min: 64 << 10,
+            backlog_bytes_max: 2 << 30,
+            retained_log_bytes: 128 << 20,
+            checkpoint_log_bytes_min: 64 << 20,
+            chunk_bytes: 256 << 10,
+            step_keys: 2048,
+            unannounced_step_keys_max: 100_000,
+            receipt_bytes_per_shard_max: 16 << 20,
+            storage: storage::Limits::default(),
+        }
+    }
+}
+
+impl Limits {
+    /// Limits that make the rare paths common.
+    pub fn tiny() -> Self {
+        Self {
+            calls_per_core_max: 256,
+            jobs_per_core_max: 16,
+            batch_bytes_max: 512,
+            pipelined_batch_bytes_min: 200,
+            backlog_bytes_max: 1 << 20,
+            retained_log_bytes: 4 << 10,
+            checkpoint_log_bytes_min: 64 << 10,
+            chunk_bytes: 1024,
+            step_keys: 4,
+            unannounced_step_keys_max: 8,
+            receipt_bytes_per_shard_max: 64 << 10,
+            storage: storage::Limits::tiny(),
+        }
+    }
+}

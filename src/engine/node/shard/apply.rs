@@ -1,0 +1,174 @@
+//! Applies committed entries that this node did not evaluate, and tracks which entries are final.
+
+use std::collections::VecDeque;
+
+use super::Shard;
+use crate::engine::mvcc::{ArchivedEffect, WARMED_KEYS};
+use crate::engine::node::Node;
+use crate::engine::node::image::{Head, ImageWriter, ShardImage};
+use crate::engine::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, PositionCell};
+use crate::engine::types::{Entry, EntryKind, LogIndex, Position, Seq, ShardId, Undecodable, access, owned};
+
+/// How much of the log one step applies, unless one entry is larger.
+const STEP_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Applier {
+    applied: LogIndex,
+    /// The partition holds every record up to here for good, so any that the log offers again are skipped.
+    kept: Position,
+    /// The applied entries that may hold a record above the exposed frontier, with the `seq` of their last.
+    unsettled: VecDeque<(LogIndex, Seq)>,
+    pub ledger: Ledger,
+}
+
+impl Applier {
+    pub fn applied(&self) -> LogIndex {
+        self.applied
+    }
+
+    /// Records that the primary applied as it evaluated them are now committed, in the entry at `index`.
+    pub fn note_committed(&mut self, index: LogIndex, last: Seq) {
+        self.unsettled.push_back((index, last));
+    }
+
+    /// The last index whose records are all voided or at or below `frontier`.
+    pub fn final_index(&mut self, frontier: Position) -> LogIndex {
+        let settled = frontier.max(self.kept).seq;
+        while self.unsettled.pop_front_if(|(_, last)| *last <= settled).is_some() {}
+        self.unsettled.front().map_or(self.applied, |(index, _)| index.previous())
+    }
+
+    fn apply(&mut self, node: &Node, shard: ShardId, entry: &Entry) -> Result<(), Undecodable> {
+        if entry.kind != EntryKind::Command {
+            return Ok(());
+        }
+        match access::<Command>(&entry.data)? {
+            ArchivedCommand::Begin { cut } => self.void_above(node, shard, owned(cut)),
+            ArchivedCommand::Batch { frontier, records } => {
+                self.ledger.state(owned(frontier));
+                self.apply_records(node, shard, entry.id.index, records);
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_records(&mut self, node: &Node, shard: ShardId, index: LogIndex, records: &[ArchivedRecord]) {
+        let mut slot = node.slot(shard);
+        let mut last = Seq(0);
+        let mut cold_keys = records.iter().flat_map(|record| record.effects.iter()).filter_map(ArchivedEffect::put_key);
+        let mut warm_effects = usize::from(records.len() == 1);
+        for record in records {
+            let position: Position = owned(&record.position);
+            last = position.seq;
+            if position.seq <= self.kept.seq {
+                continue;
+            }
+            self.ledger.record(position, owned(&record.shards));
+            for effect in record.effects.iter() {
+                if warm_effects == 0 {
+                    slot.partition.warm(cold_keys.by_ref().take(WARMED_KEYS), true);
+                    warm_effects = WARMED_KEYS;
+                }
+                warm_effects -= usize::from(effect.put_key().is_some());
+                slot.partition.apply(position.revision, effect);
+            }
+            if let Some(receipt) = record.receipt.as_ref() {
+                slot.receipts.keep(position, owned(receipt), node.settings.limits.receipt_bytes_per_shard_max);
+            }
+            if let Some(change) = record.meta.as_ref() {
+                node.stage_meta(position.seq, owned(change.get()));
+            }
+        }
+        self.unsettled.push_back((index, last));
+        let counters = node.shard_counters(shard);
+        counters.records.add(records.len() as u64);
+        counters.batches.add(1);
+    }
+
+    fn void_above(&mut self, node: &Node, shard: ShardId, cut: Position) {
+        assert!(cut >= self.kept, "a cut keeps everything that a frontier has passed");
+        self.ledger.void_above(cut);
+        undo_above(node, shard, cut);
+        let voided = self.unsettled.iter_mut().filter(|(_, last)| *last > cut.seq).map(|(_, last)| *last = cut.seq);
+        node.shard_counters(shard).voids.add(u64::from(voided.count() > 0));
+    }
+}
+
+fn undo_above(node: &Node, shard: ShardId, kept: Position) {
+    node.slot(shard).undo_above(kept);
+    if shard == ShardId::META {
+        node.unstage_meta_above(kept.seq);
+    }
+}
+
+impl Shard {
+    pub(super) fn set_applied(&mut self, index: LogIndex) {
+        self.applier.applied = index;
+        self.node.gauges(self.id).applied_index.set(index.0);
+    }
+
+    /// One step. True if more committed entries are left.
+    pub(super) fn apply_committed(&mut self) -> bool {
+        let mut bytes = 0;
+        while self.applier.applied < self.raft.commit() && self.failure.is_none() {
+            if bytes >= STEP_BYTES {
+                return true;
+            }
+            let index = self.applier.applied.next();
+            let entry = self.raft.entry(index).expect("only final entries leave memory");
+            bytes += entry.data.len();
+            match self.applier.apply(&self.node, self.id, entry) {
+                Ok(()) => self.set_applied(index),
+                Err(Undecodable) => self.fail_on_entry(index),
+            }
+        }
+        false
+    }
+
+    /// Undoes what this node evaluated above its ended epoch's frontier. The next cut may well keep those records,
+    /// so applying resumes at the first entry that holds one.
+    pub(super) fn rewind(&mut self, frozen: Position) {
+        undo_above(&self.node, self.id, frozen);
+        self.applier.kept = frozen;
+        self.applier.ledger.state(frozen);
+        let resume_after = self.applier.final_index(frozen);
+        self.applier.unsettled.clear();
+        self.set_applied(resume_after);
+    }
+
+    /// Replaces the shard's state with a checkpoint's.
+    pub(super) fn install(&mut self, image: ShardImage) {
+        let Head { position, base, .. } = image.head;
+        self.node.rebase(position, (self.id == ShardId::META).then_some(image.meta));
+        let mut slot = self.node.slot(self.id);
+        slot.receipts = image.receipts;
+        let replaced = std::mem::replace(&mut slot.partition, image.partition);
+        drop(slot);
+        drop(replaced);
+        self.applier = Applier { kept: position, ..Applier::default() };
+        self.applier.ledger.state(position);
+        self.upkeep.note_checkpoint(position, base);
+        self.upkeep.forget_discards();
+        self.set_applied(base.index);
+    }
+
+    pub(super) fn final_index(&mut self) -> LogIndex {
+        self.applier.final_index(self.node.exposed.load())
+    }
+
+    /// Starts an image of the shard as of the exposed frontier.
+    pub(super) fn image_writer(&mut self) -> (Head, ImageWriter) {
+        let (exposed, meta) = self.node.exposed_meta();
+        let index = self.applier.final_index(exposed);
+        let head = Head {
+            shard: self.id,
+            position: exposed.max(self.applier.kept),
+            base: self.raft.id_at(index).expect("only final entries leave memory"),
+            configuration: self.raft.configuration_at(index).clone(),
+        };
+        let slot = self.node.slot(self.id);
+        let writer = ImageWriter::new(&head, meta, &slot.partition, &slot.receipts);
+        (head, writer)
+    }
+}

@@ -1,0 +1,74 @@
+//! Writes to keys, and compaction.
+
+use super::{Numbering, Turn};
+use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
+use crate::engine::meta::MetaChange;
+use crate::engine::mvcc::{self, Lent};
+use crate::engine::types::ShardSet;
+
+struct Context<'a, 'b> {
+    numbering: &'a mut Numbering<'b>,
+    compacted: Revision,
+}
+
+impl mvcc::Context for Context<'_, '_> {
+    /// The answer holds until the turn ends, because a revoke needs the shards that it has borrowed.
+    fn lease_exists(&self, lease: LeaseId) -> bool {
+        self.numbering.epoch.newest.read().meta.leases.get(lease).is_some()
+    }
+
+    fn compacted(&self) -> Revision {
+        self.compacted
+    }
+
+    fn newest(&self) -> Revision {
+        self.numbering.epoch.sequencer.newest().revision
+    }
+
+    fn take_revision(&mut self, written: ShardSet) -> Revision {
+        self.numbering.take(written, true).revision
+    }
+}
+
+impl Turn<'_> {
+    pub(super) fn run_op(&mut self, op: &Op) -> Result<OpResult, Error> {
+        self.gate().check_sound()?;
+        if op.may_store() {
+            self.check_space()?;
+        }
+        let mut context = Context { compacted: self.gate().compacted, numbering: &mut self.numbering };
+        let mut lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
+        mvcc::evaluate(op, &mut lent, &mut context, self.effects)
+    }
+
+    pub(super) fn keys_in_deleted_spans(&mut self, op: &Op) -> usize {
+        match op {
+            Op::Delete(delete) if !delete.span.is_single_key() => {
+                let count = Op::Range(Range { span: delete.span.clone(), count_only: true, ..Range::default() });
+                let (present, compacted) = (self.epoch.sequencer.newest().revision, self.gate().compacted);
+                let lent =
+                    Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
+                match mvcc::read(&count, &lent, present, compacted) {
+                    Ok(OpResult::Range(counted)) => counted.count as usize,
+                    _ => 0,
+                }
+            }
+            Op::Txn(txn) => txn.success.iter().chain(&txn.failure).map(|op| self.keys_in_deleted_spans(op)).sum(),
+            _ => 0,
+        }
+    }
+
+    pub(super) fn compact(&mut self, revision: Revision) -> Result<Response, Error> {
+        self.gate().check_sound()?;
+        let compacted = self.gate().compacted;
+        // As in etcd, revision 0 may be compacted until another has been. That changes nothing.
+        if revision < compacted || (revision == compacted && compacted >= Revision::FIRST) {
+            return Err(Error::Compacted);
+        }
+        if revision > self.epoch.sequencer.newest().revision {
+            return Err(Error::FutureRevision);
+        }
+        self.write_meta(MetaChange::Compact(revision));
+        Ok(Response::Done)
+    }
+}

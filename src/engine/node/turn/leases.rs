@@ -1,0 +1,154 @@
+//! Grants, renewals, revokes and expiry.
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::Turn;
+use crate::api::{Access, Error, LEASE_TTL_SECONDS_MAX, LeaseId, LeaseInfo, LeaseRequest, Op, Request, Response};
+use crate::engine::mvcc::Effect;
+use crate::engine::node::Call;
+use crate::engine::node::epoch::Newest;
+use crate::engine::node::mail::Outbox;
+use crate::engine::types::ShardSet;
+
+/// A shorter TTL is raised to this, as in etcd at its default timing.
+const TTL_SECONDS_MIN: i64 = 2;
+
+type Guarded = SmallVec<[(LeaseId, Access); 1]>;
+
+fn collect_put_leases(op: &Op, leases: &mut Guarded) {
+    match op {
+        Op::Put(put) if put.lease != LeaseId::NONE => leases.push((put.lease, Access::Write)),
+        Op::Txn(txn) => txn.success.iter().chain(&txn.failure).for_each(|op| collect_put_leases(op, leases)),
+        _ => {}
+    }
+}
+
+impl Turn<'_> {
+    /// The leases on whose keys the caller needs permission: using a lease is a way to reach them.
+    pub(super) fn guarded_leases(&self, call: &Call) -> Guarded {
+        let (auth, mut leases) = (&self.gate().auth, Guarded::new());
+        if !auth.is_enabled() {
+            return leases;
+        }
+        match &call.request {
+            Request::Kv(op) => collect_put_leases(op, &mut leases),
+            Request::Lease(LeaseRequest::Revoke { id } | LeaseRequest::KeepAlive { id }) => {
+                leases.push((*id, Access::Write));
+            }
+            Request::Lease(LeaseRequest::TimeToLive { id, keys: true }) => leases.push((*id, Access::Read)),
+            _ => {}
+        }
+        if !leases.is_empty() && auth.authorize_root(&call.caller, self.unix_seconds).is_ok() {
+            leases.clear();
+        }
+        leases
+    }
+
+    pub(super) fn authorize_leased_keys(&self, call: &Call) -> Result<(), Error> {
+        self.guarded_leases(call).into_iter().try_for_each(|(lease, access)| {
+            self.gate().auth.authorize_keys(&call.caller, access, self.leased_keys(lease), self.unix_seconds)
+        })
+    }
+
+    fn leased_keys(&self, lease: LeaseId) -> impl Iterator<Item = &[u8]> {
+        assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
+        itertools::kmerge(self.loans.iter().map(move |loan| loan.leased_keys(lease)))
+    }
+
+    pub(super) fn leased_key_count(&self, lease: LeaseId) -> usize {
+        self.loans.iter().map(|loan| loan.leased_keys(lease).count()).sum()
+    }
+
+    pub(super) fn run_lease(&mut self, request: &LeaseRequest) -> Result<Response, Error> {
+        let epoch = self.epoch;
+        let newest = &mut *epoch.newest.write();
+        match *request {
+            LeaseRequest::Grant { id, ttl_seconds } => self.grant(newest, id, ttl_seconds).map(Response::Lease),
+            LeaseRequest::Revoke { id } => {
+                self.gate().check_sound()?;
+                newest.meta.leases.get(id).ok_or(Error::LeaseNotFound)?;
+                self.revoke(newest, id);
+                Ok(Response::Done)
+            }
+            LeaseRequest::KeepAlive { id } => Ok(Response::Lease(self.renew(newest, id))),
+            LeaseRequest::TimeToLive { id, keys } => Ok(Response::Lease(self.describe(newest, id, keys))),
+            LeaseRequest::List => Err(Error::Unsupported),
+        }
+    }
+
+    fn grant(&mut self, newest: &mut Newest, mut id: LeaseId, ttl_seconds: i64) -> Result<LeaseInfo, Error> {
+        self.gate().check_sound()?;
+        self.check_space()?;
+        if ttl_seconds > LEASE_TTL_SECONDS_MAX {
+            return Err(Error::LeaseTtlTooLarge);
+        }
+        if id == LeaseId::NONE {
+            id = newest.lessor.fresh_id();
+        } else if newest.meta.leases.get(id).is_some() {
+            return Err(Error::LeaseExists);
+        }
+        let ttl_seconds = ttl_seconds.max(TTL_SECONDS_MIN);
+        let change = newest.lessor.grant(self.now, id, ttl_seconds);
+        self.change_meta(newest, change, ShardSet::EMPTY);
+        Ok(LeaseInfo { id, ttl_seconds, granted_ttl_seconds: ttl_seconds, keys: Vec::new() })
+    }
+
+    fn renew(&mut self, newest: &mut Newest, id: LeaseId) -> LeaseInfo {
+        let Some(lease) = newest.meta.leases.get(id) else { return LeaseInfo { id, ..LeaseInfo::default() } };
+        if let Some(change) = newest.lessor.renew(self.now, id, lease) {
+            self.change_meta(newest, change, ShardSet::EMPTY);
+        }
+        LeaseInfo { id, ttl_seconds: lease.ttl_seconds, granted_ttl_seconds: lease.ttl_seconds, keys: Vec::new() }
+    }
+
+    fn describe(&self, newest: &Newest, id: LeaseId, with_keys: bool) -> LeaseInfo {
+        let Some((lease, remaining)) = newest.meta.leases.get(id).zip(newest.lessor.remaining(self.now, id)) else {
+            return LeaseInfo { id, ttl_seconds: -1, ..LeaseInfo::default() };
+        };
+        let keys = if with_keys { self.leased_keys(id).map(Bytes::copy_from_slice).collect() } else { Vec::new() };
+        LeaseInfo { id, ttl_seconds: remaining.as_secs() as i64, granted_ttl_seconds: lease.ttl_seconds, keys }
+    }
+
+    fn revoke(&mut self, newest: &mut Newest, lease: LeaseId) {
+        assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
+        let mut keyed = ShardSet::EMPTY;
+        self.shards
+            .iter()
+            .filter(|shard| self.loans[shard.index()].has_leased(lease))
+            .for_each(|shard| keyed.insert(shard));
+        let change = newest.lessor.revoke(lease);
+        let revision = self.change_meta(newest, change, keyed).revision;
+        for shard in keyed.iter() {
+            self.loans[shard.index()].delete_leased(revision, lease);
+            self.effects.push((shard, Effect::DeleteLeased { lease }));
+        }
+    }
+
+    /// Revokes leases whose time is up, each in a revision of its own, until it has deleted about `work_max` keys.
+    pub fn expire_leases(&mut self, work_max: usize, out: &mut Outbox) {
+        let epoch = self.epoch;
+        let newest = &mut *epoch.newest.write();
+        let mut work = 0;
+        while work < work_max
+            && let Some(lease) = newest.lessor.expired(self.now)
+        {
+            let keys = self.leased_key_count(lease);
+            if !self.node.may_take_step(self.now, keys, out) {
+                break;
+            }
+            work += keys.max(1);
+            self.revoke(newest, lease);
+            self.queue_records(None, out);
+            self.node.counters.leases_expired.add(1);
+        }
+    }
+
+    pub fn log_lease_time(&mut self, out: &mut Outbox) {
+        let epoch = self.epoch;
+        let newest = &mut *epoch.newest.write();
+        let change = newest.lessor.time_to_log(self.now);
+        self.change_meta(newest, change, ShardSet::EMPTY);
+        self.queue_records(None, out);
+    }
+}

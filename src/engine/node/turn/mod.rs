@@ -1,0 +1,269 @@
+//! Evaluates one request on the primary, with every shard that it needs to itself.
+
+mod cluster;
+mod keys;
+mod leases;
+
+use super::epoch::{Epoch, Newest};
+use super::mail::Outbox;
+use super::slot::{Gate, Intake, Loans};
+use super::{Call, Node};
+use crate::api::{AlarmKind, AlarmRequest, Error, LeaseRequest, Once, Request, Response, Revision};
+use crate::engine::meta::MetaChange;
+use crate::engine::mvcc::{self, Effect};
+use crate::engine::order::{Answer, Earlier, Receipt, Record};
+use crate::engine::types::{Moment, Position, Seq, ShardId, ShardSet};
+
+pub(super) struct Evaluated {
+    pub result: Result<Response, Error>,
+    pub revision: Revision,
+    /// Nothing may be said of the result before the frontier reaches this.
+    pub visible_at: Seq,
+    /// If not, the result is an observation, which a quorum must confirm as it does a read.
+    pub has_written: bool,
+}
+
+/// Kept by a core between turns, for its allocation.
+pub(super) type EffectBuffer = Vec<(ShardId, Effect)>;
+
+pub(super) struct Turn<'a> {
+    node: &'a Node,
+    epoch: &'a Epoch,
+    now: Moment,
+    /// Read once, so that a token can't expire between two checks. 0 while auth is off.
+    unix_seconds: u64,
+    shards: ShardSet,
+    loans: Loans<'a>,
+    numbering: Numbering<'a>,
+    effects: &'a mut EffectBuffer,
+    meta: Option<Box<MetaChange>>,
+}
+
+/// Takes a turn's one position.
+struct Numbering<'a> {
+    epoch: &'a Epoch,
+    /// The borrowed shards that have nothing uncommitted.
+    unbounded: ShardSet,
+    /// The shards that get a record, if a position is taken.
+    written: ShardSet,
+    /// The position before the turn's, and its own.
+    taken: Option<(Position, Position)>,
+}
+
+impl Numbering<'_> {
+    fn take(&mut self, written: ShardSet, changes_keys: bool) -> Position {
+        assert!(self.taken.is_none(), "a request takes one position");
+        self.written = self.written.union(written);
+        let unbounded = self.written.iter().filter(|shard| self.unbounded.contains(*shard));
+        let before = self.epoch.sequencer.take(unbounded, changes_keys);
+        self.taken.insert((before, before.next(changes_keys))).1
+    }
+}
+
+/// `None` if the call can't be evaluated just now: then nothing was done.
+pub(super) fn evaluate(
+    node: &Node,
+    epoch: &Epoch,
+    now: Moment,
+    call: &Call,
+    effects: &mut EffectBuffer,
+    out: &mut Outbox,
+) -> Option<Evaluated> {
+    let mut turn = Turn::begin(node, epoch, now, shards_needed(node, &call.request), effects)?;
+    if turn.shards != node.all_shards() && !turn.guarded_leases(call).is_empty() {
+        drop(turn);
+        turn = Turn::begin(node, epoch, now, node.all_shards(), effects)?;
+    }
+    let result = match turn.admit(call) {
+        Ok(()) => {
+            if let Some(evaluated) = call.once.as_ref().and_then(|once| turn.recall(call, once)) {
+                return Some(evaluated);
+            }
+            if !node.may_take_step(now, turn.keys_deleted_at_most(&call.request), out) {
+                return None;
+            }
+            let result = turn.run(call);
+            if let Some(once) = &call.once {
+                return Some(turn.finish_once(call, once, result, out));
+            }
+            result
+        }
+        Err(error) => Err(error),
+    };
+    Some(turn.finish(result, None, out))
+}
+
+/// Whatever changes a gate, or the keys of a lease, needs every shard.
+fn shards_needed(node: &Node, request: &Request) -> ShardSet {
+    match request {
+        Request::Kv(op) => mvcc::shards_of(op, node.shards.len()),
+        Request::Lease(
+            LeaseRequest::Grant { .. } | LeaseRequest::KeepAlive { .. } | LeaseRequest::TimeToLive { keys: false, .. },
+        ) => ShardSet::only(ShardId::META),
+        _ => node.all_shards(),
+    }
+}
+
+/// The shard that keeps a call's receipt. It depends on the request alone, so every attempt looks in the same one.
+fn home_of(node: &Node, request: &Request, borrowed: ShardSet) -> ShardId {
+    let needed = if borrowed.len() == 1 { borrowed } else { shards_needed(node, request) };
+    needed.iter().next().expect("a write needs a shard")
+}
+
+impl<'a> Turn<'a> {
+    pub fn begin(
+        node: &'a Node,
+        epoch: &'a Epoch,
+        now: Moment,
+        shards: ShardSet,
+        effects: &'a mut EffectBuffer,
+    ) -> Option<Self> {
+        let loans = node.borrow(shards);
+        let mut unbounded = ShardSet::EMPTY;
+        for (shard, loan) in shards.iter().zip(&loans) {
+            if loan.0.intake.as_ref().filter(|intake| intake.term == epoch.term)?.bounds.is_empty() {
+                unbounded.insert(shard);
+            }
+        }
+        let numbering = Numbering { epoch, unbounded, written: ShardSet::EMPTY, taken: None };
+        let mut turn = Self { node, epoch, now, unix_seconds: 0, shards, loans, numbering, effects, meta: None };
+        if turn.gate().auth.is_enabled() {
+            turn.unix_seconds = node.host.unix_seconds();
+        }
+        epoch.is_evaluating().then_some(turn)
+    }
+
+    fn intakes(&self) -> impl Iterator<Item = &Intake> {
+        self.loans.iter().filter_map(|loan| loan.0.intake.as_ref())
+    }
+
+    pub fn gate(&self) -> &Gate {
+        &self.intakes().next().expect("a turn has an open shard").gate
+    }
+
+    /// Refusals that leave no receipt, because they say nothing about an earlier attempt.
+    fn admit(&self, call: &Call) -> Result<(), Error> {
+        if self.gate().auth.is_enabled() {
+            self.gate().auth.authorize(&call.caller, &call.request, self.unix_seconds)?;
+            self.authorize_leased_keys(call)?;
+        }
+        let share_bytes = self.node.settings.limits.backlog_bytes_max / self.node.shards.len();
+        if self.intakes().any(|intake| intake.backlog_bytes > share_bytes) {
+            return Err(Error::TooManyRequests);
+        }
+        Ok(())
+    }
+
+    fn recall(&mut self, call: &Call, once: &Once) -> Option<Evaluated> {
+        let home = home_of(self.node, &call.request, self.shards);
+        let (result, revision) = match self.loans[self.shards.rank(home)].0.receipts.find(once) {
+            Earlier::NeverApplied => {
+                self.numbering.written.insert(home);
+                return None;
+            }
+            Earlier::Applied(position, answer) => (answer.to_result(), position.revision),
+            Earlier::Forgotten => (Err(Error::ReceiptLapsed), Revision::default()),
+        };
+        self.node.counters.retries_deduplicated.add(1);
+        Some(Evaluated { result, revision, visible_at: self.epoch.sequencer.newest().seq, has_written: false })
+    }
+
+    fn run(&mut self, call: &Call) -> Result<Response, Error> {
+        match &call.request {
+            Request::Kv(op) => self.run_op(op).map(Response::Kv),
+            Request::Compact { revision, .. } => self.compact(*revision),
+            Request::Lease(request) => self.run_lease(request),
+            Request::Member(request) => self.run_member(request).map(Response::Members),
+            Request::Alarm(AlarmRequest::Raise(alarm)) => self.set_alarm(*alarm, true),
+            Request::Alarm(AlarmRequest::Disarm(alarm)) => self.set_alarm(*alarm, false),
+            Request::Auth(request) => self.run_auth(request),
+            Request::MovePrimary { target } => self.check_heir(*target),
+            Request::Alarm(AlarmRequest::List) | Request::Status | Request::Hash { .. } => Err(Error::Unsupported),
+        }
+    }
+
+    fn keys_deleted_at_most(&mut self, request: &Request) -> usize {
+        match request {
+            Request::Kv(op) => self.keys_in_deleted_spans(op),
+            Request::Lease(LeaseRequest::Revoke { id }) => self.leased_key_count(*id),
+            _ => 0,
+        }
+    }
+
+    fn check_space(&self) -> Result<(), Error> {
+        let is_full = self.gate().alarms.is_raised(AlarmKind::NoSpace) || self.node.is_over_quota();
+        if is_full { Err(Error::NoSpace) } else { Ok(()) }
+    }
+
+    /// Numbers and applies a change to the state other than keys. `keyed` are the shards where it also changes keys.
+    fn change_meta(&mut self, newest: &mut Newest, change: MetaChange, keyed: ShardSet) -> Position {
+        let position = self.numbering.take(keyed.union(ShardSet::only(ShardId::META)), !keyed.is_empty());
+        newest.meta.apply(&change);
+        if !change.is_about_leases() {
+            assert_eq!(self.shards, self.node.all_shards(), "every gate changes at once");
+            for intake in self.loans.iter_mut().filter_map(|loan| loan.0.intake.as_mut()) {
+                intake.gate = Gate::of(&newest.meta);
+            }
+        }
+        self.node.stage_meta(position.seq, change.clone());
+        self.meta = Some(Box::new(change));
+        position
+    }
+
+    pub fn write_meta(&mut self, change: MetaChange) {
+        let epoch = self.epoch;
+        self.change_meta(&mut epoch.newest.write(), change, ShardSet::EMPTY);
+    }
+
+    fn finish_once(
+        &mut self,
+        call: &Call,
+        once: &Once,
+        result: Result<Response, Error>,
+        out: &mut Outbox,
+    ) -> Evaluated {
+        // The first attempt may yet arrive, and must not apply after the client was told that nothing did.
+        if self.numbering.taken.is_none() && once.retry_since.is_some() {
+            self.numbering.take(ShardSet::EMPTY, false);
+        }
+        let receipt = self.numbering.taken.map(|(_, position)| {
+            let Once { session, call: number, done_below, .. } = *once;
+            let receipt = Receipt { session, call: number, done_below, answer: Answer::of(&result) };
+            let home = home_of(self.node, &call.request, self.shards);
+            let bytes_max = self.node.settings.limits.receipt_bytes_per_shard_max;
+            self.loans[self.shards.rank(home)].0.receipts.keep(position, receipt.clone(), bytes_max);
+            (home, receipt)
+        });
+        self.finish(result, receipt, out)
+    }
+
+    fn finish(
+        &mut self,
+        result: Result<Response, Error>,
+        receipt: Option<(ShardId, Receipt)>,
+        out: &mut Outbox,
+    ) -> Evaluated {
+        let written = self.queue_records(receipt, out);
+        let position = written.unwrap_or_else(|| self.epoch.sequencer.newest());
+        Evaluated { result, revision: position.revision, visible_at: position.seq, has_written: written.is_some() }
+    }
+
+    /// Queues what was last numbered in each shard that it wrote. The turn may then take another position.
+    pub fn queue_records(&mut self, mut receipt: Option<(ShardId, Receipt)>, out: &mut Outbox) -> Option<Position> {
+        let (before, position) = self.numbering.taken.take()?;
+        let written = std::mem::take(&mut self.numbering.written);
+        for shard in written.iter() {
+            let mut record = Record::new(position, written);
+            record.effects.extend(self.effects.extract_if(.., |(of, _)| *of == shard).map(|(_, effect)| effect));
+            record.meta = self.meta.take_if(|_| shard == ShardId::META);
+            record.receipt = receipt.take_if(|(home, _)| *home == shard).map(|(_, receipt)| receipt);
+            let intake = self.loans[self.shards.rank(shard)].0.intake.as_mut().expect("a turn's shards are open");
+            if intake.queue(before, record, &self.node.settings.limits) {
+                out.wake(self.node.identity.owner_of(shard));
+            }
+            self.numbering.unbounded.remove(shard);
+        }
+        assert!(self.effects.is_empty(), "every effect is in a written shard");
+        Some(position)
+    }
+}

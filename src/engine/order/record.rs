@@ -1,0 +1,57 @@
+//! What a shard's log entries hold. These types are the disk and peer format.
+
+use rkyv::{Archive, Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::Receipt;
+use crate::engine::meta::MetaChange;
+use crate::engine::mvcc::Effect;
+use crate::engine::types::{Position, ShardSet};
+
+#[derive(Archive, Serialize)]
+pub enum Command {
+    /// Opens an epoch, and voids the shard's earlier records above `cut`.
+    Begin { cut: Position },
+    /// Records in `seq` order, with a frontier that the primary had published when it sealed them.
+    Batch { frontier: Position, records: Vec<Record> },
+}
+
+/// The effects of one request on one shard.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct Record {
+    pub position: Position,
+    /// Every shard that holds a record with this position.
+    pub shards: ShardSet,
+    pub effects: SmallVec<[Effect; 1]>,
+    /// Only in the meta shard.
+    pub meta: Option<Box<MetaChange>>,
+    /// Only in the first shard that the request borrowed.
+    pub receipt: Option<Receipt>,
+}
+
+impl Record {
+    pub fn new(position: Position, shards: ShardSet) -> Self {
+        Self { position, shards, effects: SmallVec::new(), meta: None, receipt: None }
+    }
+
+    /// About how much the record adds to a log entry.
+    pub fn size_bytes(&self) -> usize {
+        let effect_bytes = |effect: &Effect| match effect {
+            Effect::Put { key, value, .. } => key.len() + value.len(),
+            Effect::Delete { span, .. } => span.key.len() + span.end.len(),
+            Effect::DeleteLeased { .. } => 0,
+        };
+        let meta_bytes = match self.meta.as_deref() {
+            Some(MetaChange::LeaseClock { deadlines, .. }) => size_of_val(deadlines.as_slice()),
+            other => other.map_or(0, size_of_val),
+        };
+        size_of::<ArchivedRecord>()
+            + self
+                .effects
+                .iter()
+                .map(|effect| size_of::<rkyv::Archived<Effect>>() + effect_bytes(effect))
+                .sum::<usize>()
+            + meta_bytes
+            + self.receipt.as_ref().map_or(0, |receipt| receipt.answer.size_bytes())
+    }
+}

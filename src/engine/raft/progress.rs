@@ -1,0 +1,174 @@
+//! What a leader knows of one follower, and what it sends it next.
+//!
+//! Data is never resent on a timer. When acknowledgements stop, the leader sends a probe behind the appends in flight:
+//! if they were only slow it is accepted, and if one was lost it is rejected with the place to resume from.
+
+use std::collections::VecDeque;
+
+use super::log::{Log, size_bytes};
+use super::message::{Attempt, Body};
+use super::{Action, Config, Message, RoundId};
+use crate::api::{MemberId, Term};
+use crate::engine::types::{Entry, EntryId, LogIndex, Moment};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Flow {
+    /// Where the logs part is unknown, so only probes are sent.
+    Probe,
+    /// Entries are streamed, up to the in-flight window.
+    Replicate,
+    /// The log no longer holds what the follower lacks.
+    Snapshot { is_requested: bool },
+}
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    pub id: MemberId,
+    /// The follower's log is durable and equal to the leader's up to here.
+    pub matched: LogIndex,
+    /// The newest round that the follower has answered.
+    pub round: RoundId,
+    pub heard_at: Option<Moment>,
+    pub tracked_since: Moment,
+    flow: Flow,
+    /// The entry that the next append follows.
+    sent: LogIndex,
+    attempt: Attempt,
+    /// The last index and the size of each unacknowledged append.
+    in_flight: VecDeque<(LogIndex, usize)>,
+    in_flight_bytes: usize,
+    is_probe_due: bool,
+    has_advanced_since_heartbeat: bool,
+}
+
+impl Progress {
+    /// Supposes that the follower holds everything up to `sent`, which saves a round trip when it does.
+    pub fn new(id: MemberId, sent: LogIndex, now: Moment) -> Self {
+        Self {
+            id,
+            matched: LogIndex(0),
+            round: RoundId(0),
+            heard_at: None,
+            tracked_since: now,
+            flow: Flow::Replicate,
+            sent,
+            attempt: Attempt(0),
+            in_flight: VecDeque::new(),
+            in_flight_bytes: 0,
+            is_probe_due: false,
+            has_advanced_since_heartbeat: false,
+        }
+    }
+
+    fn restart(&mut self, flow: Flow, sent: LogIndex) {
+        self.flow = flow;
+        self.sent = sent;
+        self.attempt.0 += 1;
+        self.in_flight.clear();
+        self.in_flight_bytes = 0;
+        self.is_probe_due = true;
+    }
+
+    pub fn handle_heartbeat_sent(&mut self) {
+        let is_stuck = !std::mem::take(&mut self.has_advanced_since_heartbeat) && self.matched < self.sent;
+        self.is_probe_due |= is_stuck || self.flow == Flow::Probe;
+    }
+
+    pub fn handle_heartbeat_reply(&mut self, last: LogIndex, round: RoundId) {
+        self.round = self.round.max(round);
+        // Either the reply is old or the follower's disk was rolled back, and a probe tells which.
+        self.is_probe_due |= last < self.matched;
+    }
+
+    pub fn handle_accepted(&mut self, last: LogIndex) {
+        self.has_advanced_since_heartbeat |= last > self.matched;
+        self.matched = self.matched.max(last);
+        while let Some((_, bytes)) = self.in_flight.pop_front_if(|(index, _)| *index <= last) {
+            self.in_flight_bytes -= bytes;
+        }
+        if self.flow == Flow::Probe && last >= self.sent {
+            self.flow = Flow::Replicate;
+        }
+        self.sent = self.sent.max(last);
+    }
+
+    pub fn handle_rejected(&mut self, hint: EntryId, attempt: Attempt, log: &Log) {
+        if attempt != self.attempt {
+            return;
+        }
+        if hint.index < self.matched {
+            if self.flow == Flow::Replicate {
+                // Most likely an acknowledgement overtook this rejection.
+                return self.restart(Flow::Probe, self.matched);
+            }
+            self.matched = LogIndex(0);
+        }
+        match log.last_compatible_with(hint) {
+            Some(shared) if shared == hint => self.restart(Flow::Replicate, shared.index),
+            Some(guess) => self.restart(Flow::Probe, guess.index),
+            None => self.restart(Flow::Snapshot { is_requested: false }, self.matched),
+        }
+    }
+
+    pub fn stop_streaming(&mut self) {
+        if self.flow == Flow::Replicate {
+            self.restart(Flow::Probe, self.sent);
+        }
+    }
+
+    pub fn handle_snapshot_ended(&mut self) {
+        if self.flow == (Flow::Snapshot { is_requested: true }) {
+            self.restart(Flow::Probe, self.sent);
+        }
+    }
+
+    /// Sends what is due and what the window has room for.
+    pub fn poll(&mut self, term: Term, log: &Log, config: &Config, out: &mut Vec<Action>) {
+        if let Flow::Snapshot { is_requested } = &mut self.flow {
+            if !std::mem::replace(is_requested, true) {
+                out.push(Action::NeedsSnapshot { to: self.id });
+            }
+            return;
+        }
+        if self.sent < log.base().index {
+            // Only a rejection starts a snapshot, so none is made for a follower that is down. A probe in flight keeps
+            // its attempt, or steady compaction would outdate every answer.
+            self.stop_streaming();
+            self.sent = log.base().index;
+        }
+        while self.flow == Flow::Replicate
+            && self.sent < log.last().index
+            && self.in_flight.len() < config.in_flight_appends_max
+            && self.in_flight_bytes < config.in_flight_bytes_max
+        {
+            let (entries, bytes) = next_batch(log, self.sent, config.append_bytes_max);
+            let last = LogIndex(self.sent.0 + entries.len() as u64);
+            self.send_append(term, log, entries, out);
+            self.sent = last;
+            self.in_flight.push_back((last, bytes));
+            self.in_flight_bytes += bytes;
+        }
+        if self.is_probe_due {
+            self.send_append(term, log, Vec::new(), out);
+        }
+    }
+
+    fn send_append(&mut self, term: Term, log: &Log, entries: Vec<Entry>, out: &mut Vec<Action>) {
+        let previous = log.id_at(self.sent).expect("what was sent is within the log");
+        let body = Body::Append { previous, commit: log.commit(), attempt: self.attempt };
+        out.push(Action::Send { to: self.id, message: Message { term, body, entries } });
+        self.is_probe_due = false;
+    }
+}
+
+fn next_batch(log: &Log, after: LogIndex, bytes_max: usize) -> (Vec<Entry>, usize) {
+    let (mut entries, mut bytes) = (Vec::new(), 0);
+    for entry in log.after(after) {
+        if !entries.is_empty() && bytes + size_bytes(entry) > bytes_max {
+            break;
+        }
+        bytes += size_bytes(entry);
+        entries.push(entry.clone());
+    }
+    (entries, bytes)
+}

@@ -1,0 +1,5 @@
+//! Storage against the fake disk.
+
+mod crashes;
+mod damage;
+mod stories;

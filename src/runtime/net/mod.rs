@@ -1,0 +1,6 @@
+//! Sockets and TLS.
+
+pub(super) mod descriptors;
+pub(super) mod listen;
+pub(super) mod socket;
+pub(super) mod tls;

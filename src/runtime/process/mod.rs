@@ -1,0 +1,10 @@
+//! The process and its threads: starting, driving each core, and stopping.
+
+pub(super) mod clock;
+mod driver;
+mod executor;
+mod logging;
+pub(super) mod mail;
+pub mod preflight;
+pub(super) mod start;
+mod supervisor;

@@ -1,0 +1,204 @@
+//! From a configuration to a serving node.
+
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use itertools::Itertools;
+
+use super::clock::Doorbells;
+use super::executor::{self, Fleet};
+use super::mail::{ClientConnection, Letter, Mail};
+use super::supervisor::Supervisor;
+use super::{logging, preflight};
+use crate::api::Term;
+use crate::config::{ClusterState, Config, default_shard_count, urls};
+use crate::engine::node::{Identity, Image, Node};
+use crate::metrics::Families;
+use crate::runtime::disk::data_dir::{DataDir, MemberIdentity};
+use crate::runtime::net::descriptors::Descriptors;
+use crate::runtime::net::listen::{self, Listener, Room};
+use crate::runtime::net::socket;
+use crate::runtime::net::tls::{CLIENT_PROTOCOLS, Tls};
+use crate::runtime::peer::{self, Gate};
+use crate::serve::Shared;
+
+/// How long a client may take none of its replies, or answer no keepalive, before its connection is closed.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Runs a node until it is stopped, removed from its cluster, or fails. The process must then exit: the executors
+/// are not joined, since what they have acknowledged is already durable.
+pub fn serve(config: Config) -> anyhow::Result<()> {
+    abort_on_panic();
+    logging::start(&config.log)?;
+    config.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    preflight::check_memlock()?;
+    preflight::probe_io_uring()?;
+    let mut cpus = preflight::choose_cores(&config.cores)?;
+    let client_tls = config.client_tls.clone().map(|options| Tls::load(options, CLIENT_PROTOCOLS)).transpose()?;
+    let peer_tls = config.peer_tls.clone().map(|options| Tls::load(options, &[])).transpose()?;
+
+    // Nothing is founded until all else that can go wrong at a first start has gone right.
+    let directory = DataDir::lock(&config.data_dir)?;
+    let listeners = Listeners::bind(&config)?;
+    let identity =
+        establish(&directory, &config, default_shard_count(cpus.len(), !config.cores.is_empty()), peer_tls.as_deref())?;
+    let shard_count = identity.shard_count;
+    // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
+    let is_pinned = shard_count > 1 || !config.cores.is_empty();
+    cpus.drain(..cpus.len().saturating_sub(shard_count));
+    let descriptors = Descriptors::plan(shard_count, cpus.len(), config.connections_max)?;
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        name = config.founding.name,
+        member = %identity.member(),
+        cluster = %identity.cluster(),
+        shards = shard_count,
+        cores = ?cpus,
+        data_dir = &*config.data_dir.to_string_lossy(),
+        quota_bytes = config.settings.quota_bytes,
+        connections_max = descriptors.clients,
+        "starting"
+    );
+
+    let doorbells = Doorbells::new(cpus.len());
+    let (mail, letters, reports) = Mail::new(cpus.len());
+    let (cluster, member, client_urls) = (identity.cluster(), identity.member(), urls(&config.advertise_client));
+    let named =
+        Identity { cluster, member, name: config.founding.name, client_urls, shard_count, core_count: cpus.len() };
+    let node = Node::new(named, config.settings, doorbells.clone());
+    let (peer_urls, book) = (urls(&config.founding.peer_urls), directory.book()?);
+    let fleet = Arc::new(Fleet {
+        gate: Gate::new(
+            identity,
+            peer_urls,
+            book,
+            node.clone(),
+            mail.clone(),
+            peer_tls.clone(),
+            config.checks_peer_address,
+        ),
+        shared: Arc::new(Shared::new(node, config.limits)?),
+        families: Families::new(),
+        doorbells,
+        mail,
+        store: directory.store(),
+        shard_count,
+        watch_limits: config.watch_limits,
+        client_cert_auth: config.client_cert_auth,
+        all_open: Barrier::new(cpus.len()),
+    });
+    fleet.doorbells.start_clock(fleet.shared.node().settings().heartbeat)?;
+    for (index, (cpu, letters)) in cpus.into_iter().zip(letters).enumerate() {
+        executor::spawn(fleet.clone(), index, is_pinned.then_some(cpu), letters)?;
+    }
+    // The lock must outlast the executors.
+    std::mem::forget(directory);
+
+    let certificates = [&client_tls, &peer_tls].into_iter().flatten().cloned().collect();
+    Supervisor::new(&fleet, certificates).run(&reports, || {
+        listeners.accept(&fleet, descriptors, client_tls)?;
+        tracing::info!(
+            clients = config.listen_client.iter().join(","),
+            peers = config.listen_peer.iter().join(","),
+            "listening"
+        );
+        Ok(())
+    })
+}
+
+/// A panic would end only its own thread, and leave a node that serves with part of it gone.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+/// Who this node is: what its directory says, or else what the `--initial-*` flags make it.
+fn establish(
+    directory: &DataDir,
+    config: &Config,
+    new_shard_count: usize,
+    tls: Option<&Tls>,
+) -> anyhow::Result<MemberIdentity> {
+    let check_shards = |actual: usize| {
+        ensure!(
+            config.shard_count.is_none_or(|wanted| wanted == actual),
+            "the cluster has {actual} shards, and --shards says otherwise: remove the flag, or change the count by \
+             restoring a backup with `flotilla snapshot restore --shards`"
+        );
+        Ok(())
+    };
+    if let Some(identity) = directory.identity()? {
+        check_shards(identity.shard_count)?;
+        return if config.force_new_cluster {
+            directory.force_new_cluster(identity, &config.founding)
+        } else {
+            Ok(identity)
+        };
+    }
+    ensure!(!config.force_new_cluster, "--force-new-cluster needs a member's data, and {:?} has none", config.data_dir);
+    let founding = &config.founding;
+    founding.check()?;
+    match config.cluster_state {
+        ClusterState::New => {
+            let shard_count = config.shard_count.unwrap_or(new_shard_count);
+            directory.found(founding, &Image::empty(shard_count, founding.members()), Term(1))
+        }
+        ClusterState::Existing => {
+            let invitation = peer::ask_to_join(founding, tls)?;
+            check_shards(invitation.shard_count)?;
+            directory.join(&invitation)
+        }
+    }
+}
+
+struct Listeners {
+    clients: Vec<Listener>,
+    metrics: Vec<Listener>,
+    peers: Vec<Listener>,
+}
+
+impl Listeners {
+    fn bind(config: &Config) -> anyhow::Result<Self> {
+        Ok(Self {
+            clients: listen::bind(&config.listen_client, "--listen-client-urls")?,
+            metrics: listen::bind(&config.listen_metrics, "--listen-metrics-urls")?,
+            peers: listen::bind(&config.listen_peer, "--listen-peer-urls")?,
+        })
+    }
+
+    fn accept(self, fleet: &Fleet, descriptors: Descriptors, tls: Option<Arc<Tls>>) -> anyhow::Result<()> {
+        let room = Room::new("peer", descriptors.peers);
+        for listener in self.peers {
+            let (gate, is_tls) = (fleet.gate.clone(), listener.is_tls);
+            listener.accept_forever(room.clone(), move |socket, seat| gate.accept(socket, is_tls, seat))?;
+        }
+        let cores: Arc<[_]> = (0..fleet.mail.core_count()).map(|_| Room::new("core", usize::MAX)).collect();
+        // Probes have seats of their own, so that a node that is full of clients is not taken for dead.
+        let clients = (self.clients, Room::new("client", descriptors.clients), false);
+        for (listeners, room, is_for_pages_only) in
+            [clients, (self.metrics, Room::new("metrics", descriptors.metrics), true)]
+        {
+            for listener in listeners {
+                let (mail, cores, tls) = (fleet.mail.clone(), cores.clone(), tls.clone().filter(|_| listener.is_tls));
+                assert_eq!(tls.is_some(), listener.is_tls, "the configuration has TLS for every https listener");
+                let give_to_emptiest_core = move |socket, seat| {
+                    let core = cores.iter().position_min_by_key(|room| room.taken()).expect("there is a core");
+                    if let (Ok(()), Some(core_seat)) = (socket::configure(&socket, CLIENT_PATIENCE), cores[core].seat())
+                    {
+                        let seats = [seat, core_seat];
+                        mail.send(
+                            core,
+                            Letter::Client(ClientConnection { socket, tls: tls.clone(), is_for_pages_only, seats }),
+                        );
+                    }
+                };
+                listener.accept_forever(room.clone(), give_to_emptiest_core).context("can't start a thread")?;
+            }
+        }
+        Ok(())
+    }
+}

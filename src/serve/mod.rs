@@ -1,0 +1,382 @@
+//! What the protocols see of a node: one [`Service`] for each core, over that core's share of the engine.
+//!
+//! Requests go into the engine in small groups, from the task that read them. The runtime's driver then takes one
+//! [`Service::turn`] for all that arrived together, so that they share a log write and their replies leave together.
+
+mod backup;
+mod claims;
+mod limits;
+mod passwords;
+mod pending;
+mod pin;
+mod range_stream;
+mod scribe;
+mod turns;
+mod waiting;
+mod watch;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant, SystemTime};
+
+use foldhash::HashMap;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use slab::Slab;
+
+pub use claims::{Claim, is_bulky};
+pub use limits::{Limits, Permit, TAB_STEP_BYTES, Tab};
+pub use pending::ReplySink;
+pub use turns::Turns;
+pub use waiting::Wait;
+pub use watch::WatchStream;
+
+use self::limits::{Budget, Tabs};
+use self::passwords::{Hasher, has_password_work};
+use self::pending::{Arrived, Label, Pending, Slot};
+use self::scribe::{Commissions, Scribe};
+use self::waiting::Waiters;
+use self::watch::Watches;
+use crate::api::{Error, Outcome, Request};
+use crate::engine::mvcc::Replica;
+use crate::engine::node::{Call, ClientId, Core, GROUP_CALLS_MAX, Node, Output, Ticket};
+use crate::engine::types::Moment;
+use crate::engine::watch::Hub;
+use crate::metrics::{Load, Metrics};
+
+/// How many election timeouts without a primary end the streams that require one.
+const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
+
+/// A reply above this size leaves an eighth of the budget to smaller ones, unless it needs that part too.
+const MODEST_REPLY_BYTES_MAX: usize = 2 << 20;
+
+/// What the services of all cores share.
+pub struct Shared {
+    node: Arc<Node>,
+    limits: Limits,
+    started: Instant,
+    request_budget: Arc<Budget>,
+    reply_budget: Arc<Budget>,
+    stream_budget: Arc<Budget>,
+    tabs: Arc<Tabs>,
+    hasher: Hasher,
+    /// By core.
+    scribes: Vec<Scribe>,
+}
+
+impl Shared {
+    pub fn new(node: Arc<Node>, limits: Limits) -> io::Result<Self> {
+        let scribes = (0..node.identity().core_count).map(|core| Scribe::start(node.clone(), core));
+        Ok(Self {
+            scribes: scribes.collect::<Result<_, _>>()?,
+            node,
+            started: Instant::now(),
+            request_budget: Budget::new(limits.request_budget_bytes),
+            reply_budget: Budget::new(limits.reply_budget_bytes),
+            stream_budget: Budget::new(limits.stream_budget_bytes),
+            tabs: Tabs::new(limits.connection_budget_bytes),
+            hasher: Hasher::start()?,
+            limits,
+        })
+    }
+
+    pub fn now(&self) -> Moment {
+        let elapsed = self.started.elapsed();
+        Moment(elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros()))
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    /// Room for a large reply, to be held until it is written.
+    pub fn reserve_reply(&self, bytes: usize) -> Result<Permit, Error> {
+        let budget_bytes = self.limits.reply_budget_bytes;
+        let rest_bytes = budget_bytes.checked_sub(bytes).ok_or(Error::ResponseTooLarge)?;
+        let spare_bytes = if bytes > MODEST_REPLY_BYTES_MAX { (budget_bytes / 8).min(rest_bytes / 2) } else { 0 };
+        self.reply_budget.take(bytes, spare_bytes).ok_or(Error::TooManyRequests)
+    }
+}
+
+/// The wall clock, which only the lifetime of login tokens depends on.
+pub fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// Schedules a task on this core. It must not run the task before it returns.
+pub type Spawner = Box<dyn Fn(LocalBoxFuture<'static, ()>)>;
+
+pub struct Service {
+    this: Weak<Self>,
+    shared: Arc<Shared>,
+    /// Of its core.
+    index: usize,
+    core: RefCell<Core>,
+    watches: RefCell<Watches>,
+    /// Submitted, and waiting for a few more to be prepared with.
+    arrived: RefCell<Vec<Arrived>>,
+    /// By ticket.
+    pending: RefCell<Slab<Pending>>,
+    turns: Turns,
+    claimed_bytes: RefCell<HashMap<ClientId, usize>>,
+    /// The clients whose ranges are to be held back or let go, which the engine has yet to be told.
+    holds: RefCell<Vec<(ClientId, bool)>>,
+    commissions: Commissions,
+    /// Advanced at every turn.
+    sleepers: Rc<Waiters>,
+    /// Advanced only while the node serves.
+    serving: Rc<Waiters>,
+    /// Advanced only while the primary counts as lost.
+    orphaned: Rc<Waiters>,
+    primary_seen: Cell<Moment>,
+    driver: OnceCell<Waker>,
+    is_turn_due: Cell<bool>,
+    was_called: Cell<bool>,
+    spawner: Spawner,
+    metrics: Metrics,
+}
+
+/// For the protocols.
+impl Service {
+    /// Has `sink` told the outcome exactly once. It allocates nothing.
+    pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
+        if has_password_work(&call.request) {
+            let (service, sink) = (self.clone(), sink.clone());
+            self.spawn(async move { sink.deliver(tag, service.call_with_password(call).await, None) });
+        } else {
+            self.submit_to_engine(call, sink, tag);
+        }
+    }
+
+    /// Submits before it is polled. Dropping the future only discards the answer.
+    pub fn call(self: &Rc<Self>, call: Call) -> impl Future<Output = Outcome> + use<> {
+        self.call_claiming(call).map(|(outcome, _)| outcome)
+    }
+
+    /// For a caller that may not encode the result at once.
+    pub fn call_claiming(self: &Rc<Self>, call: Call) -> impl Future<Output = (Outcome, Option<Box<Claim>>)> + use<> {
+        let slot = Rc::<Slot>::default();
+        self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
+        std::future::poll_fn(move |context| slot.poll(context))
+    }
+
+    /// Ready once there has been no primary for three election timeouts.
+    pub fn primary_lost(&self) -> Wait {
+        self.orphaned.until(self.now())
+    }
+
+    /// Ready at the first turn after `duration`, which may be a tick late.
+    pub fn sleep(&self, duration: Duration) -> Wait {
+        self.sleepers.until(self.now() + duration)
+    }
+
+    /// Room for a large request, to be held while it is buffered.
+    pub fn reserve_request(&self, bytes: usize) -> Result<Permit, Error> {
+        self.shared.request_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
+    }
+
+    /// Room for a stream, to be held while it is open.
+    pub fn reserve_stream(&self, bytes: usize) -> Result<Permit, Error> {
+        self.shared.stream_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
+    }
+
+    /// For a connection to say what it holds besides.
+    pub fn open_tab(&self) -> Tab {
+        self.shared.tabs.open()
+    }
+
+    pub fn is_memory_short(&self) -> bool {
+        self.shared.tabs.is_short()
+    }
+
+    pub fn turns(&self) -> &Turns {
+        &self.turns
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        (self.spawner)(Box::pin(task));
+    }
+
+    pub fn now(&self) -> Moment {
+        self.shared.now()
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.shared.node
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.shared.limits
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    async fn call_engine(&self, call: Call) -> Outcome {
+        let slot = Rc::<Slot>::default();
+        self.submit_to_engine(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
+        std::future::poll_fn(|context| slot.poll(context)).await.0
+    }
+
+    fn submit_to_engine(&self, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
+        let mut arrived = self.arrived.borrow_mut();
+        // One that may take long ends its group, so that its client's turn can end after it.
+        let may_be_long = matches!(&call.request, Request::Kv(op) if op.has_wide_span());
+        arrived.push(Arrived { call, client: self.turns.client(), sink: sink.clone(), tag });
+        let is_full = may_be_long || arrived.len() >= GROUP_CALLS_MAX;
+        drop(arrived);
+        self.wake_driver();
+        if is_full {
+            self.run_arrived();
+        }
+    }
+
+    /// Gives the engine the calls submitted so far, and delivers the answers that it has at once. The next turn does
+    /// this too, so a protocol calls it only to have those answers before it writes.
+    pub fn run_arrived(&self) {
+        let arrived = &mut *self.arrived.borrow_mut();
+        if arrived.is_empty() {
+            return;
+        }
+        self.was_called.set(true);
+        let (mut core, mut pending, now) = (self.core.borrow_mut(), self.pending.borrow_mut(), self.now());
+        self.turns.note_requests(now);
+        self.pass_on_holds(&mut core);
+        core.prepare(arrived, |arrived| &arrived.call.request);
+        for Arrived { call, client, sink, tag } in arrived.drain(..) {
+            let (place, label) = (pending.vacant_entry(), Label::of(&call.request));
+            match core.submit(now, Ticket::new(client, place.key() as u32), call) {
+                None => _ = place.insert(Pending { sink, tag, since: now, label }),
+                Some(outcome) => self.deliver(client, outcome, &*sink, tag),
+            }
+        }
+    }
+
+    #[inline]
+    fn deliver(&self, client: ClientId, mut outcome: Outcome, sink: &dyn ReplySink, tag: u64) {
+        let claim = self.claim(client, &mut outcome);
+        self.metrics.count_answer(&outcome);
+        sink.deliver(tag, outcome, claim);
+    }
+
+    fn wake_driver(&self) {
+        if !self.is_turn_due.replace(true) {
+            self.driver.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+    }
+}
+
+/// For the runtime.
+impl Service {
+    pub fn new(shared: Arc<Shared>, core: Core, hub: Hub, metrics: Metrics, spawner: Spawner) -> Rc<Self> {
+        Rc::new_cyclic(|this| Self {
+            this: this.clone(),
+            index: core.index(),
+            core: RefCell::new(core),
+            watches: RefCell::new(Watches::new(hub)),
+            arrived: RefCell::default(),
+            pending: RefCell::default(),
+            turns: Turns::default(),
+            claimed_bytes: RefCell::default(),
+            holds: RefCell::default(),
+            commissions: Commissions::default(),
+            sleepers: Rc::default(),
+            serving: Rc::default(),
+            orphaned: Rc::default(),
+            primary_seen: Cell::new(shared.now()),
+            driver: OnceCell::new(),
+            is_turn_due: Cell::new(false),
+            was_called: Cell::new(false),
+            shared,
+            spawner,
+            metrics,
+        })
+    }
+
+    /// `waker` is woken whenever an input calls for a turn.
+    pub fn set_driver(&self, waker: Waker) {
+        self.driver.set(waker).expect("a service has one driver");
+    }
+
+    /// Gives the engine an input from a peer or the operator.
+    pub fn feed(&self, input: impl FnOnce(&mut Core, Moment)) {
+        input(&mut self.core.borrow_mut(), self.now());
+        self.wake_driver();
+    }
+
+    /// Gives the engine the driver's own `input`, polls it, and answers clients. What the runtime must carry out
+    /// goes to `act`. `outputs` is only room to work in. True if there is more to do.
+    pub fn turn(&self, input: impl FnOnce(&mut Core), outputs: &mut Vec<Output>, mut act: impl FnMut(Output)) -> bool {
+        self.run_arrived();
+        self.is_turn_due.set(false);
+        let now = self.now();
+        let core_has_more = {
+            let mut core = self.core.borrow_mut();
+            input(&mut core);
+            self.pass_on_holds(&mut core);
+            core.hold_long_ranges(self.collect_from_scribe());
+            // A new watch is followed before the engine looks at the frontier, so no later move of it goes unnoticed.
+            core.follow(self.watches.borrow().hub.cursor());
+            core.poll(now, outputs)
+        };
+        for output in outputs.drain(..) {
+            match output {
+                Output::Reply { ticket, outcome } => self.answer(now, ticket, outcome),
+                output => act(output),
+            }
+        }
+        let hub_has_more = {
+            let mut watches = self.watches.borrow_mut();
+            let has_more = watches.pump(self.node(), now);
+            self.core.borrow_mut().follow(watches.hub.cursor());
+            has_more
+        };
+        self.end_waits(now);
+        core_has_more || hub_has_more
+    }
+
+    /// True if a request has come since this was last asked.
+    pub fn take_was_called(&self) -> bool {
+        self.was_called.take()
+    }
+
+    /// `busy` is the time that the executor has spent on tasks since the last call.
+    pub fn flush_metrics(&self, busy: Duration) {
+        let hub = &self.watches.borrow().hub;
+        let (watchers, lagging_watchers) = (hub.watcher_count(), hub.lagging_count());
+        self.metrics.flush(&Load { busy, requests_in_flight: self.pending.borrow().len(), watchers, lagging_watchers });
+    }
+
+    fn answer(&self, now: Moment, ticket: Ticket, outcome: Outcome) {
+        let Pending { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.number() as usize);
+        let took = now - since;
+        if took > self.limits().slow_request {
+            self.metrics.slow_requests.inc();
+            let error = outcome.as_ref().err().map(tracing::field::display);
+            tracing::warn!(request = %label, ?took, error, "a request was slow");
+        }
+        self.deliver(ticket.client(), outcome, &*sink, tag);
+    }
+
+    fn end_waits(&self, now: Moment) {
+        self.sleepers.advance(now);
+        if self.node().present().is_some() {
+            self.serving.advance(now);
+        }
+        if self.node().primary().is_some() {
+            self.primary_seen.set(now);
+        } else if now - self.primary_seen.get()
+            >= self.node().settings().election_timeout * ELECTIONS_UNTIL_PRIMARY_LOST
+        {
+            self.orphaned.advance(now);
+        }
+    }
+}

@@ -1,7 +1,0 @@
-//! Storage against the fake disk.
-
-mod crashes;
-mod damage;
-mod stories;
-
-use super::harness;

@@ -1,0 +1,111 @@
+//! Watching clients, each with a stream of its own on one core's hub.
+
+use super::{Address, Cluster};
+use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
+use crate::engine::mvcc::Replica;
+use crate::engine::watch::StreamId;
+use crate::testing::sim::check::WatchCheck;
+use crate::testing::sim::coverage::Path;
+
+#[derive(Clone, Copy, Debug)]
+pub struct WatcherId(usize);
+
+pub struct Watcher {
+    check: WatchCheck,
+    stream: Option<(Address, StreamId)>,
+    /// Requests that wait for the node to serve.
+    requests: Vec<WatchRequest>,
+    is_reading: bool,
+}
+
+impl Cluster {
+    pub fn watch(&mut self, place: usize, create: WatchCreate) -> WatcherId {
+        let check = WatchCheck::new(create);
+        self.watchers.push(Watcher { check, stream: None, requests: Vec::new(), is_reading: true });
+        let id = WatcherId(self.watchers.len() - 1);
+        self.move_watcher(id, place);
+        id
+    }
+
+    pub fn watchers(&self) -> impl ExactSizeIterator<Item = WatcherId> + use<> {
+        (0..self.watchers.len()).map(WatcherId)
+    }
+
+    /// What the watcher has received.
+    pub fn watched(&self, id: WatcherId) -> &WatchCheck {
+        &self.watchers[id.0].check
+    }
+
+    /// The machine that serves the watcher, unless its process has ended.
+    pub fn watcher_place(&self, id: WatcherId) -> Option<usize> {
+        self.watchers[id.0].stream.map(|(address, _)| address.place)
+    }
+
+    /// Closes the watcher's stream, and resumes its watch on a machine if that is up.
+    pub fn move_watcher(&mut self, id: WatcherId, place: usize) {
+        if let Some((address, stream)) = self.watchers[id.0].stream.take() {
+            self.executor(address).hub.close(stream);
+        }
+        if self.watchers[id.0].check.compacted.is_none()
+            && let Some(address) = self.some_core(place)
+        {
+            let stream = self.executor(address).hub.open();
+            let watcher = &mut self.watchers[id.0];
+            watcher.stream = Some((address, stream));
+            watcher.requests = vec![WatchRequest::Create(watcher.check.resume())];
+            self.poll_soon(address);
+        }
+    }
+
+    pub fn request_progress(&mut self, id: WatcherId) {
+        self.watchers[id.0].requests.push(WatchRequest::Progress);
+    }
+
+    /// A watcher that isn't reading leaves its responses with the server.
+    pub fn set_reading(&mut self, id: WatcherId, is_reading: bool) {
+        self.watchers[id.0].is_reading = is_reading;
+    }
+
+    pub(super) fn detach_watchers(&mut self, place: usize) {
+        for watcher in &mut self.watchers {
+            watcher.stream.take_if(|(address, _)| address.place == place);
+        }
+    }
+
+    /// Returns whether the hub should be pumped again soon.
+    pub(super) fn serve_watchers(&mut self, address: Address) -> bool {
+        let clock = self.clock(address.place);
+        let process = self.machines[address.place].process.as_mut().expect("the process runs");
+        let (node, executor) = (&*process.node, &mut process.cores[address.core]);
+        let mut has_more = executor.hub.pump(node, clock, &mut Vec::new());
+        for watcher in &mut self.watchers {
+            let Some((_, stream)) = watcher.stream.filter(|(at, _)| *at == address) else { continue };
+            if node.present().is_some() {
+                has_more |= !watcher.requests.is_empty();
+                watcher.requests.drain(..).for_each(|request| executor.hub.handle(node, clock, stream, request));
+            }
+            while watcher.is_reading
+                && let Some(WatchResponse { id, revision, notice }) = executor.hub.next(stream)
+            {
+                let notice = match notice {
+                    WatchNotice::Events { events, fragment } => WatchNotice::Events {
+                        events: events.iter().map(|shared| shared.event.clone()).collect(),
+                        fragment,
+                    },
+                    WatchNotice::Created => WatchNotice::Created,
+                    WatchNotice::Progress => WatchNotice::Progress,
+                    WatchNotice::Compacted(mark) => WatchNotice::Compacted(mark),
+                    WatchNotice::Refused(error) => WatchNotice::Refused(error),
+                    WatchNotice::Canceled => WatchNotice::Canceled,
+                };
+                self.coverage.note_if(matches!(notice, WatchNotice::Compacted(_)), Path::WatchCompacted);
+                self.coverage
+                    .note_if(matches!(notice, WatchNotice::Events { fragment: true, .. }), Path::WatchFragment);
+                watcher.check.receive(&self.history, WatchResponse { id, revision, notice });
+                has_more = true;
+            }
+        }
+        executor.core.follow(executor.hub.cursor());
+        has_more
+    }
+}

@@ -1,0 +1,120 @@
+//! One seeded run: clients under faults, then a healed majority that must make progress, then a whole cluster that
+//! must agree.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::agenda::{Agenda, up_to};
+use super::cluster::{Cluster, Crash, Setup};
+use super::coverage::Coverage;
+use super::nemesis::Nemesis;
+use super::workload::{Mix, Workload};
+use crate::engine::node::AutoCompaction;
+use crate::engine::types::Moment;
+
+const STORM: Duration = Duration::from_secs(3);
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    /// A digest of everything that happened.
+    pub trace: u64,
+    pub revisions: i64,
+    pub elapsed: Duration,
+    pub coverage: Coverage,
+}
+
+/// Runs one seed. It panics at the first broken promise.
+pub fn run(seed: u64) -> Report {
+    let mut rng = Rng::with_seed(seed);
+    let (setup, mix) = (draw_setup(&mut rng), draw_mix(&mut rng));
+    tracing::debug!(?setup, ?mix);
+    let (mut cluster, mut workload) = (Cluster::new(setup), Workload::new(rng.fork(), mix));
+    storm(&mut cluster, &mut workload, &mut rng);
+
+    cluster.heal();
+    if !mix.membership {
+        let count = cluster.places().len();
+        let left_down = rng.choose_multiple(0..count, count / 2);
+        left_down.iter().for_each(|&place| cluster.crash(place, Crash::PowerLoss));
+        cluster.insist_on_write(&left_down);
+    }
+    cluster.insist_on_write(&[]);
+    cluster.insist("every retried call has an outcome", &[], |cluster| {
+        workload.attend(cluster);
+        workload.is_done()
+    });
+    cluster.converge();
+
+    cluster.places().for_each(|place| cluster.crash(place, Crash::PowerLoss));
+    let (trace, revisions, elapsed) = (cluster.trace(), cluster.history().revision().0, cluster.now() - Moment(0));
+    Report { trace, revisions, elapsed, coverage: cluster.coverage }
+}
+
+fn draw_setup(rng: &mut Rng) -> Setup {
+    let mut setup = Setup {
+        nodes: [1, 3, 3, 3, 3, 5][rng.usize(..6)],
+        shards: [1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7][rng.usize(..12)],
+        cores_max: rng.usize(1..=3),
+        // Idle polls and heartbeats are most of what a run costs.
+        tick: Duration::from_millis(40),
+        poll_latency: Duration::from_micros(10 << rng.u8(..7)),
+        network_latency: Duration::from_micros(100 << rng.u8(..6)),
+        disk_latency: Duration::from_micros(100 << rng.u8(..7)),
+        ..Setup::new(rng.u64(..))
+    };
+    setup.settings.heartbeat = Duration::from_millis(80);
+    setup.settings.election_timeout = Duration::from_millis(320);
+    setup.settings.request_timeout = Duration::from_millis(rng.u64(500..2000));
+    setup.settings.hash_check_interval = Duration::from_millis(rng.u64(200..5000));
+    // Results are crowded out, but every session fits: only then is a late first attempt certain to be recognized.
+    setup.settings.limits.receipt_bytes_per_shard_max = 5120 << rng.u8(..4);
+    setup.settings.auto_compaction = (rng.u8(..8) == 0).then(|| AutoCompaction::Revisions(rng.i64(1..20)));
+    setup
+}
+
+fn draw_mix(rng: &mut Rng) -> Mix {
+    Mix {
+        retries: rng.bool(),
+        watches: rng.bool(),
+        leases: rng.u8(..3) == 0,
+        compaction: rng.u8(..3) != 0,
+        membership: rng.u8(..3) == 0,
+        handover: rng.u8(..3) == 0,
+    }
+}
+
+enum Step {
+    /// Schedules a burst of requests, with perhaps a fault in its midst, and the next wave.
+    Wave,
+    Request,
+    Fault,
+}
+
+fn storm(cluster: &mut Cluster, workload: &mut Workload, rng: &mut Rng) {
+    let mut nemesis = Nemesis::new(rng.fork());
+    let (fault_percent, burst_max) = (rng.u8(10..60), rng.usize(4..20));
+    let mut agenda = Agenda::default();
+    agenda.schedule(Moment(0), Step::Wave);
+    while let Some((now, step)) = agenda.take_due(Moment(0) + STORM) {
+        cluster.run_until(now);
+        match step {
+            Step::Request => workload.act(cluster),
+            Step::Fault => nemesis.strike(cluster),
+            Step::Wave => {
+                nemesis.mend(cluster);
+                let length = (cluster.setup().network_latency + cluster.setup().disk_latency) * rng.u32(1..8);
+                for _ in 0..rng.usize(..=burst_max) {
+                    agenda.schedule(now + up_to(rng, length), Step::Request);
+                }
+                // A second fault may catch the cluster while it recovers from the first.
+                let mut at = now;
+                while rng.u8(..100) < fault_percent {
+                    at = at + up_to(rng, 2 * length);
+                    agenda.schedule(at, Step::Fault);
+                }
+                agenda.schedule(now + up_to(rng, STORM / 15), Step::Wave);
+            }
+        }
+    }
+}

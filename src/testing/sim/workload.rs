@@ -1,0 +1,178 @@
+//! The clients of a seeded run.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use super::cluster::{Cluster, peer_urls};
+use super::requests::Requests;
+use super::session::Session;
+use crate::api::{LeaseId, LeaseRequest, MemberRequest, Outcome, Request, Response, Revision, WatchCreate};
+use crate::engine::node::{Call, Ticket};
+
+const WATCHERS_MAX: usize = 6;
+const MACHINES_MAX: usize = 7;
+const UNANSWERED_MAX: usize = 64;
+/// The shortest that the store grants.
+const LEASE_TTL_SECONDS: i64 = 2;
+
+/// What the clients of one run do besides reading and writing. Each run leaves some out, so that no kind of work
+/// always hides the faults of another.
+#[derive(Clone, Copy, Debug)]
+pub struct Mix {
+    pub retries: bool,
+    pub watches: bool,
+    pub leases: bool,
+    pub compaction: bool,
+    pub membership: bool,
+    pub handover: bool,
+}
+
+pub struct Workload {
+    mix: Mix,
+    requests: Requests,
+    sessions: Vec<Session>,
+    /// Each unanswered call, with its session if it is retried.
+    unanswered: BTreeMap<u64, (Call, Option<usize>)>,
+    retries: Vec<(Call, usize)>,
+    addresses_used: usize,
+}
+
+impl Workload {
+    pub fn new(mut rng: Rng, mix: Mix) -> Self {
+        let sessions = (0..rng.usize(1..6)).map(|_| Session::new(rng.u64(..))).collect();
+        let (key_count, value_bytes_max) = (rng.usize(2..20), 1 << rng.u8(4..14));
+        Self {
+            mix,
+            requests: Requests::new(rng, key_count, value_bytes_max),
+            sessions,
+            unanswered: BTreeMap::new(),
+            retries: Vec::new(),
+            addresses_used: MACHINES_MAX,
+        }
+    }
+
+    /// Mostly a machine that is up, and often the primary.
+    fn place(&mut self, cluster: &Cluster) -> usize {
+        let rng = &mut self.requests.rng;
+        let running: Vec<_> = cluster.places().filter(|&place| cluster.node(place).is_some()).collect();
+        cluster.primary().filter(|_| rng.u8(..3) == 0).or_else(|| rng.choice(running)).unwrap_or(0)
+    }
+
+    /// Does one thing.
+    pub fn act(&mut self, cluster: &mut Cluster) {
+        self.attend(cluster);
+        if self.unanswered.len() >= UNANSWERED_MAX {
+            return;
+        }
+        let request = match self.requests.rng.u8(..100) {
+            0..8 if self.mix.watches => return self.act_as_watcher(cluster),
+            8..16 if self.mix.leases => Request::Lease(self.lease_request()),
+            16..19 if self.mix.compaction => self.compaction(),
+            19..23 if self.mix.membership => Request::Member(self.member_request(cluster)),
+            23 if self.mix.handover => Request::MovePrimary { target: cluster.member(self.place(cluster)) },
+            24..50 => Request::Kv(self.requests.read()),
+            _ => Request::Kv(self.requests.write()),
+        };
+        let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
+        let session = is_retried.then(|| self.requests.rng.usize(..self.sessions.len()));
+        let call = match session {
+            Some(session) => self.sessions[session].begin(request, self.requests.seen),
+            None => request.into(),
+        };
+        self.submit(cluster, call, session);
+    }
+
+    /// Takes the answers that have come, and sends again the calls whose outcome is still open.
+    pub fn attend(&mut self, cluster: &mut Cluster) {
+        cluster.take_answers().into_iter().for_each(|(ticket, outcome)| self.receive(ticket, &outcome));
+        for (call, session) in std::mem::take(&mut self.retries) {
+            self.submit(cluster, call, Some(session));
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    fn submit(&mut self, cluster: &mut Cluster, call: Call, session: Option<usize>) {
+        let place = self.place(cluster);
+        self.unanswered.insert(cluster.submit(place, call.clone()).0, (call, session));
+    }
+
+    fn receive(&mut self, ticket: Ticket, outcome: &Outcome) {
+        let Some((call, session)) = self.unanswered.remove(&ticket.0) else { return };
+        if let Ok(reply) = outcome {
+            self.requests.seen = self.requests.seen.max(reply.header.revision);
+            if let (Request::Lease(LeaseRequest::Grant { .. }), Response::Lease(info)) =
+                (&call.request, &reply.response)
+            {
+                self.requests.leases.push(info.id);
+            }
+        }
+        if let Some(session) = session {
+            self.retries.extend(self.sessions[session].settle(call, outcome).map(|retry| (retry, session)));
+        }
+    }
+
+    /// Never above a revision that has been seen, so that the history holds every revision before it is discarded.
+    fn compaction(&mut self) -> Request {
+        Request::Compact {
+            revision: self.requests.revision().min(self.requests.seen),
+            physical: self.requests.one_in(4),
+        }
+    }
+
+    fn lease_request(&mut self) -> LeaseRequest {
+        match (self.requests.lease(), self.requests.rng.u8(..10)) {
+            (Some(id), 0..4) => LeaseRequest::KeepAlive { id },
+            (Some(id), 4..6) => LeaseRequest::TimeToLive { id, keys: true },
+            (Some(id), 6) => LeaseRequest::Revoke { id },
+            _ => LeaseRequest::Grant { id: LeaseId::NONE, ttl_seconds: LEASE_TTL_SECONDS },
+        }
+    }
+
+    fn member_request(&mut self, cluster: &Cluster) -> MemberRequest {
+        let members = &cluster.history().meta().members;
+        let learner = members.iter().find(|member| member.is_learner);
+        let id = cluster.member(self.place(cluster));
+        self.addresses_used += 1;
+        let peer_urls = peer_urls(self.addresses_used);
+        match (self.requests.rng.u8(..8), learner) {
+            (0..3, Some(learner)) => MemberRequest::Promote { id: learner.id },
+            (0..5, _) if cluster.places().len() < MACHINES_MAX => {
+                MemberRequest::Add { peer_urls, is_learner: self.requests.rng.bool() }
+            }
+            (5, _) => MemberRequest::Update { id, peer_urls },
+            _ => MemberRequest::Remove { id },
+        }
+    }
+
+    fn act_as_watcher(&mut self, cluster: &mut Cluster) {
+        let (place, requests) = (self.place(cluster), &mut self.requests);
+        let Some(watcher) = cluster.watchers().nth(requests.rng.usize(..WATCHERS_MAX)) else {
+            let create = WatchCreate {
+                span: requests.span(),
+                start_revision: match requests.rng.u8(..4) {
+                    0 => Revision(0),
+                    1 => Revision(requests.seen.0 + requests.rng.i64(0..20)),
+                    _ => requests.revision(),
+                },
+                prev_kv: requests.rng.bool(),
+                no_puts: requests.one_in(10),
+                no_deletes: requests.one_in(10),
+                progress_notify: requests.rng.bool(),
+                fragment: requests.rng.bool(),
+                ..WatchCreate::default()
+            };
+            cluster.watch(place, create);
+            return;
+        };
+        match requests.rng.u8(..8) {
+            _ if cluster.watcher_place(watcher).is_none() => cluster.move_watcher(watcher, place),
+            0 => cluster.move_watcher(watcher, place),
+            1..4 => cluster.set_reading(watcher, requests.rng.bool()),
+            _ => cluster.request_progress(watcher),
+        }
+    }
+}
