@@ -1,4 +1,4 @@
-//! The handle that callers hold, and the futures and streams that wait on the core.
+//! The handle that callers hold, and the futures and streams that wait on the dispatcher.
 
 use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use futures::FutureExt;
 use futures::channel::oneshot;
 
-use super::core::{Core, Item, JobKey, Source};
+use super::dispatch::{Dispatcher, Item, JobKey, Source};
 use super::driver::Shared;
 use super::{Config, Result};
 use crate::api::{Reply, Request, Revision};
@@ -29,7 +29,7 @@ struct Owner(Arc<Shared>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.change(|state| state.core.stop(), |_| true);
+        self.0.change(|state| state.dispatcher.stop(), |_| true);
     }
 }
 
@@ -44,7 +44,7 @@ impl Client {
         // The hasher's keys come from the operating system.
         let session = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
         let timeout = config.timeout;
-        let shared = Shared::new(Core::new(config, session, Instant::now()));
+        let shared = Shared::new(Dispatcher::new(config, session, Instant::now()));
         (Self { owner: Arc::new(Owner(shared.clone())), timeout }, shared)
     }
 
@@ -59,7 +59,7 @@ impl Client {
     pub fn close(self) -> impl Future<Output = ()> + Send + use<> {
         let (sender, closed) = oneshot::channel();
         let mut state = self.owner.0.lock();
-        if !state.core.is_stopped() {
+        if !state.dispatcher.is_stopped() {
             state.awaiting_close.push(sender);
         }
         closed.map(drop)
@@ -67,36 +67,36 @@ impl Client {
 
     /// The highest revision that this client has seen, which covers every write that it has had answered.
     pub fn revision(&self) -> Revision {
-        self.owner.0.lock().core.revision()
+        self.owner.0.lock().dispatcher.revision()
     }
 
     /// Starts any request at once, before the future is polled. Calls that overlap may apply in any order.
     #[inline]
     pub fn call(&self, request: Request) -> Pending {
-        self.start(|core, now| core.call(now, request, self.timeout))
+        self.start(|dispatcher, now| dispatcher.call(now, request, self.timeout))
     }
 
     #[inline]
-    fn start(&self, start: impl FnOnce(&mut Core, Instant) -> JobKey) -> Pending {
+    fn start(&self, start: impl FnOnce(&mut Dispatcher, Instant) -> JobKey) -> Pending {
         let now = Instant::now();
-        let key = self.owner.0.change(|state| start(&mut state.core, now), |_| true);
+        let key = self.owner.0.change(|state| start(&mut state.dispatcher, now), |_| true);
         Pending { owner: self.owner.clone(), key: Some(key) }
     }
 
     pub(super) fn open(&self, source: Source) -> Items {
-        Items(self.start(|core, now| core.open(now, source, self.timeout)))
+        Items(self.start(|dispatcher, now| dispatcher.open(now, source, self.timeout)))
     }
 
     /// Ends early if the client stops.
     pub(crate) fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + Unpin + use<> {
-        self.start(|core, now| core.sleep(now, duration)).map(drop)
+        self.start(|dispatcher, now| dispatcher.sleep(now, duration)).map(drop)
     }
 
     /// Runs `task` beside the driver, unless that has stopped.
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         // The task is dropped outside the lock, which its own handles take.
         let mut task = Some(task.boxed());
-        self.owner.0.change(|state| state.spawned.extend(task.take_if(|_| !state.core.is_stopped())), |_| true);
+        self.owner.0.change(|state| state.spawned.extend(task.take_if(|_| !state.dispatcher.is_stopped())), |_| true);
     }
 }
 
@@ -113,7 +113,7 @@ impl Future for Pending {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let key = self.key.expect("a finished call is not polled");
-        let outcome = ready!(self.owner.0.lock().core.poll_call(key, context));
+        let outcome = ready!(self.owner.0.lock().dispatcher.poll_call(key, context));
         self.key = None;
         Poll::Ready(outcome)
     }
@@ -123,29 +123,29 @@ impl Drop for Pending {
     #[inline]
     fn drop(&mut self) {
         if let Some(key) = self.key {
-            self.owner.0.change(|state| state.core.release(key), has_output);
+            self.owner.0.change(|state| state.dispatcher.release(key), has_output);
         }
     }
 }
 
-fn has_output(core: &Core) -> bool {
-    core.unwritten_bytes() > 0
+fn has_output(dispatcher: &Dispatcher) -> bool {
+    dispatcher.unwritten_bytes() > 0
 }
 
 /// An open stream.
 pub(super) struct Items(Pending);
 
 impl Items {
-    fn with_core<T>(&self, act: impl FnOnce(&mut Core, JobKey) -> T) -> T {
+    fn with_core<T>(&self, act: impl FnOnce(&mut Dispatcher, JobKey) -> T) -> T {
         let key = self.0.key.expect("a stream keeps its job until it is dropped");
-        self.0.owner.0.change(|state| act(&mut state.core, key), has_output)
+        self.0.owner.0.change(|state| act(&mut state.dispatcher, key), has_output)
     }
 
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Item>>> {
-        self.with_core(|core, key| core.poll_item(key, context))
+        self.with_core(|dispatcher, key| dispatcher.poll_item(key, context))
     }
 
     pub fn request_progress(&self) {
-        self.with_core(Core::request_progress);
+        self.with_core(Dispatcher::request_progress);
     }
 }

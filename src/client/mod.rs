@@ -84,7 +84,7 @@
 
 mod calls;
 mod config;
-mod core;
+mod dispatch;
 mod driver;
 mod error;
 mod handle;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 
-use super::core::{Item, Source};
+use super::dispatch::{Item, Source};
 use super::error::MISMATCH;
 use super::handle::Items;
 use super::{Answer, Client, Result};

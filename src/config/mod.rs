@@ -54,8 +54,8 @@ pub struct Config {
     /// A member's certificate must name the address that it connects from.
     pub checks_peer_address: bool,
     pub settings: Settings,
-    pub limits: serve::Limits,
-    pub watch_limits: watch::Limits,
+    pub limits: serve::ServeLimits,
+    pub watch_limits: watch::WatchLimits,
     pub log: LogOptions,
     /// Warnings for the log, once there is one.
     pub notes: Vec<String>,
@@ -127,7 +127,7 @@ impl Config {
         }
         let listed = flags.initial_cluster.as_ref().and_then(|cluster| cluster.addresses_of(&flags.name));
         let peer_urls = or_else(&flags.initial_advertise_peer_urls, listed.as_ref().unwrap_or(&flags.listen_peer_urls));
-        let mut watch_limits = watch::Limits::default();
+        let mut watch_limits = watch::WatchLimits::default();
         if let Some(interval) = flags.watch_progress_notify_interval.filter(|interval| !interval.is_zero()) {
             watch_limits.progress_interval = interval;
         }
@@ -203,7 +203,7 @@ fn settings(flags: &Flags, memory_bytes: u64) -> anyhow::Result<Settings> {
             .corrupt_check_time
             .filter(|time| !time.is_zero())
             .unwrap_or(default.hash_check_interval),
-        limits: node::Limits {
+        limits: node::NodeLimits {
             backlog_bytes_max: default.limits.backlog_bytes_max.min((memory_bytes / 16) as usize),
             retained_log_bytes: default.limits.retained_log_bytes.min((memory_bytes / 16) as usize),
             ..default.limits
@@ -226,10 +226,10 @@ fn auto_compaction(flags: &Flags) -> anyhow::Result<Option<AutoCompaction>> {
     })
 }
 
-fn limits(flags: &Flags, memory_bytes: u64) -> serve::Limits {
-    let default = serve::Limits::for_memory(memory_bytes);
+fn limits(flags: &Flags, memory_bytes: u64) -> serve::ServeLimits {
+    let default = serve::ServeLimits::for_memory(memory_bytes);
     let request_bytes_max = flags.max_request_bytes as usize;
-    serve::Limits {
+    serve::ServeLimits {
         request_bytes_max,
         request_budget_bytes: default.request_budget_bytes.max(4 * request_bytes_max),
         streams_per_connection_max: flags.max_concurrent_streams.unwrap_or(default.streams_per_connection_max),

@@ -37,7 +37,7 @@ where
         HTTP2_PREFACE_START if !is_for_pages_only => grpc::serve_grpc(host, stream, certificate).boxed_local(),
         _ => gateway::serve_http(host, stream, is_for_pages_only).boxed_local(),
     };
-    service.turns().attend(connection).await;
+    service.scheduler().attend(connection).await;
 }
 
 /// A stream with the bytes that were read from it put back. It moves only so many in one turn.
@@ -65,7 +65,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
             *replayed += count;
             return Poll::Ready(Ok(count));
         }
-        let turns = service.turns();
+        let turns = service.scheduler();
         let allowed = turns.readable_bytes(if service.is_memory_short() { TAB_STEP_BYTES } else { usize::MAX });
         let length = ready!(poll_ration(context, buffer.len(), allowed));
         Pin::new(stream).poll_read(context, &mut buffer[..length]).map_ok(|count| turns.note_read(count))
@@ -75,7 +75,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
 impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let Self { stream, service, .. } = self.get_mut();
-        let turns = service.turns();
+        let turns = service.scheduler();
         let length = ready!(poll_ration(context, bytes.len(), turns.writable_bytes()));
         Pin::new(stream).poll_write(context, &bytes[..length]).map_ok(|count| turns.note_written(count))
     }

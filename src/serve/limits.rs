@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct ServeLimits {
     pub request_bytes_max: usize,
     pub streams_per_connection_max: u32,
     /// Memory for large requests that are still arriving, on the whole node.
@@ -22,7 +22,7 @@ pub struct Limits {
     pub slow_request: Duration,
 }
 
-impl Limits {
+impl ServeLimits {
     pub fn for_memory(available_bytes: u64) -> Self {
         let share = |divisor: u64, bytes_max: u64| (available_bytes / divisor).min(bytes_max) as usize;
         Self {

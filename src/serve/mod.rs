@@ -1,17 +1,17 @@
 //! What the protocols see of a node: one [`Service`] for each core, over that core's share of the engine.
 //!
 //! Requests go into the engine in small groups, from the task that read them. The runtime's driver then takes one
-//! [`Service::turn`] for all that arrived together, so that they share a log write and their replies leave together.
+//! [`Service::poll_engine`] for all that arrived together, so that they share a log write and their replies leave together.
 
 mod backup;
 mod claims;
 mod limits;
+mod offload;
 mod passwords;
 mod pending;
 mod pin;
 mod range_stream;
-mod scribe;
-mod turns;
+mod scheduler;
 mod waiting;
 mod watch;
 
@@ -28,16 +28,16 @@ use futures::future::LocalBoxFuture;
 use slab::Slab;
 
 pub use claims::{Claim, is_bulky};
-pub use limits::{Limits, Permit, TAB_STEP_BYTES, Tab};
+pub use limits::{Permit, ServeLimits, TAB_STEP_BYTES, Tab};
 pub use pending::ReplySink;
-pub use turns::Turns;
+pub use scheduler::Scheduler;
 pub use waiting::Wait;
 pub use watch::WatchStream;
 
 use self::limits::{Budget, Tabs};
+use self::offload::{Commissions, OffloadThread};
 use self::passwords::{Hasher, has_password_work};
-use self::pending::{Arrived, Label, Pending, Slot};
-use self::scribe::{Commissions, Scribe};
+use self::pending::{Arrived, Label, ReplyCell, Submitted};
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome, Request};
@@ -56,7 +56,7 @@ const MODEST_REPLY_BYTES_MAX: usize = 2 << 20;
 /// What the services of all cores share.
 pub struct Shared {
     node: Arc<Node>,
-    limits: Limits,
+    limits: ServeLimits,
     started: Instant,
     request_budget: Arc<Budget>,
     reply_budget: Arc<Budget>,
@@ -64,14 +64,14 @@ pub struct Shared {
     tabs: Arc<Tabs>,
     hasher: Hasher,
     /// By core.
-    scribes: Vec<Scribe>,
+    offload_threads: Vec<OffloadThread>,
 }
 
 impl Shared {
-    pub fn new(node: Arc<Node>, limits: Limits) -> io::Result<Self> {
-        let scribes = (0..node.identity().core_count).map(|core| Scribe::start(node.clone(), core));
+    pub fn new(node: Arc<Node>, limits: ServeLimits) -> io::Result<Self> {
+        let offload_threads = (0..node.identity().core_count).map(|core| OffloadThread::start(node.clone(), core));
         Ok(Self {
-            scribes: scribes.collect::<Result<_, _>>()?,
+            offload_threads: offload_threads.collect::<Result<_, _>>()?,
             node,
             started: Instant::now(),
             request_budget: Budget::new(limits.request_budget_bytes),
@@ -119,8 +119,8 @@ pub struct Service {
     /// Submitted, and waiting for a few more to be prepared with.
     arrived: RefCell<Vec<Arrived>>,
     /// By ticket.
-    pending: RefCell<Slab<Pending>>,
-    turns: Turns,
+    pending: RefCell<Slab<Submitted>>,
+    scheduler: Scheduler,
     claimed_bytes: RefCell<HashMap<ClientId, usize>>,
     /// The clients whose ranges are to be held back or let go, which the engine has yet to be told.
     holds: RefCell<Vec<(ClientId, bool)>>,
@@ -158,7 +158,7 @@ impl Service {
 
     /// For a caller that may not encode the result at once.
     pub fn call_claiming(self: &Rc<Self>, call: Call) -> impl Future<Output = (Outcome, Option<Box<Claim>>)> + use<> {
-        let slot = Rc::<Slot>::default();
+        let slot = Rc::<ReplyCell>::default();
         self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
         std::future::poll_fn(move |context| slot.poll(context))
     }
@@ -192,8 +192,8 @@ impl Service {
         self.shared.tabs.is_short()
     }
 
-    pub fn turns(&self) -> &Turns {
-        &self.turns
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
     }
 
     pub fn shared(&self) -> &Shared {
@@ -212,7 +212,7 @@ impl Service {
         &self.shared.node
     }
 
-    pub fn limits(&self) -> &Limits {
+    pub fn limits(&self) -> &ServeLimits {
         &self.shared.limits
     }
 
@@ -221,7 +221,7 @@ impl Service {
     }
 
     async fn call_engine(&self, call: Call) -> Outcome {
-        let slot = Rc::<Slot>::default();
+        let slot = Rc::<ReplyCell>::default();
         self.submit_to_engine(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
         std::future::poll_fn(|context| slot.poll(context)).await.0
     }
@@ -230,7 +230,7 @@ impl Service {
         let mut arrived = self.arrived.borrow_mut();
         // One that may take long ends its group, so that its client's turn can end after it.
         let may_be_long = matches!(&call.request, Request::Kv(op) if op.has_wide_span());
-        arrived.push(Arrived { call, client: self.turns.client(), sink: sink.clone(), tag });
+        arrived.push(Arrived { call, client: self.scheduler.client(), sink: sink.clone(), tag });
         let is_full = may_be_long || arrived.len() >= GROUP_CALLS_MAX;
         drop(arrived);
         self.wake_driver();
@@ -248,13 +248,13 @@ impl Service {
         }
         self.was_called.set(true);
         let (mut core, mut pending, now) = (self.core.borrow_mut(), self.pending.borrow_mut(), self.now());
-        self.turns.note_requests(now);
+        self.scheduler.note_requests(now);
         self.pass_on_holds(&mut core);
         core.prepare(arrived, |arrived| &arrived.call.request);
         for Arrived { call, client, sink, tag } in arrived.drain(..) {
             let (place, label) = (pending.vacant_entry(), Label::of(&call.request));
             match core.submit(now, Ticket::new(client, place.key() as u32), call) {
-                None => _ = place.insert(Pending { sink, tag, since: now, label }),
+                None => _ = place.insert(Submitted { sink, tag, since: now, label }),
                 Some(outcome) => self.deliver(client, outcome, &*sink, tag),
             }
         }
@@ -284,7 +284,7 @@ impl Service {
             watches: RefCell::new(Watches::new(hub)),
             arrived: RefCell::default(),
             pending: RefCell::default(),
-            turns: Turns::default(),
+            scheduler: Scheduler::default(),
             claimed_bytes: RefCell::default(),
             holds: RefCell::default(),
             commissions: Commissions::default(),
@@ -314,7 +314,12 @@ impl Service {
 
     /// Gives the engine the driver's own `input`, polls it, and answers clients. What the runtime must carry out
     /// goes to `act`. `outputs` is only room to work in. True if there is more to do.
-    pub fn turn(&self, input: impl FnOnce(&mut Core), outputs: &mut Vec<Output>, mut act: impl FnMut(Output)) -> bool {
+    pub fn poll_engine(
+        &self,
+        input: impl FnOnce(&mut Core),
+        outputs: &mut Vec<Output>,
+        mut act: impl FnMut(Output),
+    ) -> bool {
         self.run_arrived();
         self.is_turn_due.set(false);
         let now = self.now();
@@ -322,7 +327,7 @@ impl Service {
             let mut core = self.core.borrow_mut();
             input(&mut core);
             self.pass_on_holds(&mut core);
-            core.hold_long_ranges(self.collect_from_scribe());
+            core.hold_long_ranges(self.collect_offloaded());
             // A new watch is followed before the engine looks at the frontier, so no later move of it goes unnoticed.
             core.follow(self.watches.borrow().hub.cursor());
             core.poll(now, outputs)
@@ -356,7 +361,7 @@ impl Service {
     }
 
     fn answer(&self, now: Moment, ticket: Ticket, outcome: Outcome) {
-        let Pending { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.number() as usize);
+        let Submitted { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.number() as usize);
         let took = now - since;
         if took > self.limits().slow_request {
             self.metrics.slow_requests.inc();

@@ -25,7 +25,7 @@ pub(super) struct Arrived {
     pub tag: u64,
 }
 
-pub(super) struct Pending {
+pub(super) struct Submitted {
     pub sink: Rc<dyn ReplySink>,
     pub tag: u64,
     pub since: Moment,
@@ -75,12 +75,12 @@ impl fmt::Display for Label {
 
 /// The sink of a single call.
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct ReplyCell {
     outcome: Cell<Option<(Outcome, Option<Box<Claim>>)>>,
     waker: Cell<Option<Waker>>,
 }
 
-impl Slot {
+impl ReplyCell {
     pub fn poll(&self, context: &Context<'_>) -> Poll<(Outcome, Option<Box<Claim>>)> {
         if let Some(delivered) = self.outcome.take() {
             return Poll::Ready(delivered);
@@ -90,7 +90,7 @@ impl Slot {
     }
 }
 
-impl ReplySink for Slot {
+impl ReplySink for ReplyCell {
     fn deliver(&self, _tag: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
         self.outcome.set(Some((outcome, claim)));
         if let Some(waker) = self.waker.take() {

@@ -27,7 +27,7 @@ pub fn hard_state(term: u64) -> HardState {
 
 pub struct Harness {
     pub disk: FakeDisk,
-    pub limits: Limits,
+    pub limits: StorageLimits,
     pub storage: ShardStorage,
     pub recovered: RecoveredLog,
     pub chunks: Vec<Vec<u8>>,
@@ -38,13 +38,13 @@ pub struct Harness {
 }
 
 impl Harness {
-    pub fn new(seed: u64, limits: Limits) -> Self {
+    pub fn new(seed: u64, limits: StorageLimits) -> Self {
         let mut disk = FakeDisk::new(seed);
         ShardStorage::create(&mut disk, SHARD, None).unwrap();
         Self::open(&mut disk, limits).unwrap()
     }
 
-    pub fn open(disk: &mut FakeDisk, limits: Limits) -> Result<Self, StorageError> {
+    pub fn open(disk: &mut FakeDisk, limits: StorageLimits) -> Result<Self, StorageError> {
         let mut chunks = Vec::new();
         let mut load = |chunk: &[u8]| {
             chunks.push(chunk.to_vec());

@@ -28,5 +28,5 @@ pub mod schema {
 pub use call::{Info, Invocation, put_error, put_request, reply_bytes_bound};
 pub use codec::{Decode, Encode, put_message};
 pub use frame::*;
-pub use socket::{Outbox, poll_read_with};
+pub use socket::{WriteBuffer, poll_read_with};
 pub use watch::{encode_event, put_watch_response};

@@ -32,13 +32,13 @@ pub fn poll_read_with<T>(
 
 /// Bytes on their way to a socket.
 #[derive(Debug, Default)]
-pub struct Outbox {
+pub struct WriteBuffer {
     bytes: Vec<u8>,
     written: usize,
     needs_flush: bool,
 }
 
-impl Outbox {
+impl WriteBuffer {
     /// The bytes held: those written are let go only when all are.
     pub fn held_bytes(&self) -> usize {
         self.bytes.len()

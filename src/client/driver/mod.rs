@@ -1,4 +1,4 @@
-//! Carries out what the core decides, on any runtime: one task owns every socket and the one timer.
+//! Carries out what the dispatcher decides, on any runtime: one task owns every socket and the one timer.
 
 mod blocking;
 #[cfg(feature = "glommio")]
@@ -24,8 +24,8 @@ use rustls::ClientConfig;
 
 pub use self::blocking::Wait;
 use super::Endpoint;
-use super::core::{ConnectionId, Core};
-use crate::wire::{Outbox, poll_read_with};
+use super::dispatch::{ConnectionId, Dispatcher};
+use crate::wire::{WriteBuffer, poll_read_with};
 
 /// After this many reads in a row the driver lets other tasks take what it has read.
 const READS_PER_TURN_MAX: usize = 4;
@@ -43,7 +43,7 @@ trait Runtime {
 pub(super) struct Shared(Mutex<State>);
 
 pub(super) struct State {
-    pub core: Core,
+    pub dispatcher: Dispatcher,
     /// The library's own background work, for the driver to take.
     pub spawned: Vec<BoxFuture<'static, ()>>,
     /// Dropped when the driver ends.
@@ -53,8 +53,8 @@ pub(super) struct State {
 }
 
 impl Shared {
-    pub fn new(core: Core) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { core, spawned: Vec::new(), awaiting_close: Vec::new(), driver: None })))
+    pub fn new(dispatcher: Dispatcher) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State { dispatcher, spawned: Vec::new(), awaiting_close: Vec::new(), driver: None })))
     }
 
     #[inline]
@@ -64,10 +64,10 @@ impl Shared {
 
     /// Makes a change from a handle, then wakes the driver if `needs_driver` says so.
     #[inline]
-    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T, needs_driver: impl FnOnce(&Core) -> bool) -> T {
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T, needs_driver: impl FnOnce(&Dispatcher) -> bool) -> T {
         let mut state = self.lock();
         let changed = change(&mut state);
-        let driver = if state.driver.is_some() && needs_driver(&state.core) { state.driver.take() } else { None };
+        let driver = if state.driver.is_some() && needs_driver(&state.dispatcher) { state.driver.take() } else { None };
         drop(state);
         if let Some(driver) = driver {
             driver.wake();
@@ -82,8 +82,8 @@ struct Driver(Arc<Shared>);
 impl Drop for Driver {
     fn drop(&mut self) {
         let mut state = self.0.lock();
-        state.core.stop();
-        let (woken, spawned) = (std::mem::take(&mut state.core.woken), std::mem::take(&mut state.spawned));
+        state.dispatcher.stop();
+        let (woken, spawned) = (std::mem::take(&mut state.dispatcher.woken), std::mem::take(&mut state.spawned));
         let awaiting_close = std::mem::take(&mut state.awaiting_close);
         drop(state);
         drop((spawned, awaiting_close));
@@ -107,17 +107,17 @@ impl Driver {
                 let mut state = shared.lock();
                 let now = Instant::now();
                 // Bytes that wait for a full socket are no reason to go round again; new ones are.
-                let unwritten_bytes = state.core.unwritten_bytes();
-                state.core.handle_tick(now);
-                let mut is_settled = state.spawned.is_empty() && state.core.unwritten_bytes() == unwritten_bytes;
-                while let Some((id, endpoint)) = state.core.poll_dial() {
+                let unwritten_bytes = state.dispatcher.unwritten_bytes();
+                state.dispatcher.handle_tick(now);
+                let mut is_settled = state.spawned.is_empty() && state.dispatcher.unwritten_bytes() == unwritten_bytes;
+                while let Some((id, endpoint)) = state.dispatcher.poll_dial() {
                     connections.push((id, Box::pin(carry::<R>(shared, id, endpoint, tls.clone()))));
                     is_settled = false;
                 }
-                connections.retain(|(id, _)| state.core.is_open(*id));
+                connections.retain(|(id, _)| state.dispatcher.is_open(*id));
                 tasks.extend(state.spawned.drain(..));
-                std::mem::swap(&mut woken, &mut state.core.woken);
-                let (next_tick, is_stopped) = (state.core.next_tick(), state.core.is_stopped());
+                std::mem::swap(&mut woken, &mut state.dispatcher.woken);
+                let (next_tick, is_stopped) = (state.dispatcher.next_tick(), state.dispatcher.is_stopped());
                 drop(state);
                 woken.drain(..).for_each(Waker::wake);
                 if is_stopped {
@@ -155,7 +155,7 @@ async fn carry<R: Runtime>(shared: &Shared, id: ConnectionId, endpoint: Endpoint
         exchange(shared, id, TlsConnector::from(tls).connect(name, socket).await?).await
     };
     let reason = life.await.map_or_else(|error| error.to_string(), |()| "it closed the connection".into());
-    shared.lock().core.handle_closed(Instant::now(), id, &reason);
+    shared.lock().dispatcher.handle_closed(Instant::now(), id, &reason);
 }
 
 async fn dial<R: Runtime>(endpoint: &Endpoint) -> io::Result<R::Socket> {
@@ -186,11 +186,11 @@ async fn exchange(
     id: ConnectionId,
     mut socket: impl AsyncRead + AsyncWrite + Unpin,
 ) -> io::Result<()> {
-    let mut outbox = Outbox::default();
+    let mut outbox = WriteBuffer::default();
     poll_fn(|context| {
         let read = poll_receive(shared, id, &mut socket, context);
         while read.is_pending() && outbox.poll_write(&mut socket, context)?.is_ready() {
-            if !shared.lock().core.take_output(id, &mut outbox) {
+            if !shared.lock().dispatcher.take_output(id, &mut outbox) {
                 break;
             }
         }
@@ -207,7 +207,7 @@ fn poll_receive(
 ) -> Poll<io::Result<()>> {
     for _ in 0..READS_PER_TURN_MAX {
         let has_ended = std::task::ready!(poll_read_with(socket, context, |bytes| {
-            shared.lock().core.handle_bytes(Instant::now(), id, bytes);
+            shared.lock().dispatcher.handle_bytes(Instant::now(), id, bytes);
             bytes.is_empty()
         }))?;
         if has_ended {

@@ -1,4 +1,4 @@
-//! Evaluating an operation that may write: a rehearsal, which may fail, and then a performance, which cannot.
+//! Evaluating an operation that may write: planning it, which may fail, and then applying the plan, which cannot.
 
 use std::ops::DerefMut;
 
@@ -7,8 +7,8 @@ use bytes::Bytes;
 use super::allowance::Allowance;
 use super::lent::shards_of_span;
 use super::partition::Writer;
+use super::plan::{Planner, Setting};
 use super::range::read_range;
-use super::rehearse::{Rehearsal, Setting};
 use super::{Effect, Lent, NEWEST, Partition};
 use crate::api::{Delete, DeleteResult, Error, KeyValue, LeaseId, Op, OpResult, Put, Revision};
 use crate::engine::types::{ShardId, ShardSet};
@@ -36,25 +36,25 @@ pub fn evaluate<P: DerefMut<Target = Partition>>(
 ) -> Result<OpResult, Error> {
     let lease_exists = &|lease| context.lease_exists(lease);
     let setting = Setting { seen: NEWEST, present: context.newest(), compacted: context.compacted(), lease_exists };
-    let mut rehearsal = Rehearsal::new(lent, setting, Allowance::WRITE);
-    let mut result = rehearsal.op(op)?;
-    let written = rehearsal.written;
+    let mut planner = Planner::new(lent, setting, Allowance::WRITE);
+    let mut result = planner.op(op)?;
+    let written = planner.written;
     if !written.is_empty() {
         let writer = Writer { revision: context.take_revision(written), sub_revision: 0 };
-        Performance { lent, writer, effects }.op(op, &mut result);
+        PlanApplier { lent, writer, effects }.op(op, &mut result);
     }
     Ok(result)
 }
 
-struct Performance<'a, 'l, P> {
+struct PlanApplier<'a, 'l, P> {
     lent: &'a mut Lent<'l, P>,
     /// Its sub-revision counts the operations so far that changed a key.
     writer: Writer,
     effects: &'a mut Vec<(ShardId, Effect)>,
 }
 
-impl<P: DerefMut<Target = Partition>> Performance<'_, '_, P> {
-    /// Follows the path that the rehearsal chose, and completes its result.
+impl<P: DerefMut<Target = Partition>> PlanApplier<'_, '_, P> {
+    /// Follows the path that the planner chose, and completes its result.
     fn op(&mut self, op: &Op, result: &mut OpResult) {
         match (op, result) {
             (Op::Range(range), OpResult::Range(result)) => {
@@ -75,7 +75,7 @@ impl<P: DerefMut<Target = Partition>> Performance<'_, '_, P> {
                     self.op(op, &mut step.result);
                 }
             }
-            _ => unreachable!("a rehearsal's result has the shape of its operation"),
+            _ => unreachable!("a planner's result has the shape of its operation"),
         }
     }
 

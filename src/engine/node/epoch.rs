@@ -13,9 +13,9 @@ use crate::engine::types::{LogIndex, Moment, Position, ShardId};
 pub(super) struct Epoch {
     pub term: Term,
     pub sequencer: Sequencer,
-    /// Locked after any slots, and before the node's exposure.
+    /// Locked after any slots, and before the node's visibility.
     pub newest: RwLock<Newest>,
-    /// This and `is_ended` are written only under the lock of the node's exposure, so an ended epoch is frozen.
+    /// This and `is_ended` are written only under the lock of the node's visibility, so an ended epoch is frozen.
     frontier: AtomicPosition,
     is_ended: AtomicBool,
     is_paused: AtomicBool,

@@ -107,7 +107,7 @@ pub fn example_message(rng: &mut Rng) -> PeerMessage {
     let (sender, term, number) = (Sender { core: 1, life: rng.u64(..) }, Term(rng.u64(..9)), rng.u64(..9));
     let notice = Notice { term, frontier: Position::ORIGIN, indexes: smallvec![LogIndex(number); rng.usize(..7)] };
     let note = match rng.u8(..16) {
-        0 => Note::Pulse { term, notice: Some(notice), held_by_all: vec![LogIndex(number)] },
+        0 => Note::Heartbeat { term, notice: Some(notice), held_by_all: vec![LogIndex(number)] },
         1 => Note::ConfirmedFrontier { sender, number, notice },
         2 => Note::Publish { name: String::arbitrary(rng), client_urls: Vec::arbitrary(rng) },
         3 => Note::Hash(ReplicaHash::arbitrary(rng)),

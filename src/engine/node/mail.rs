@@ -5,18 +5,18 @@ use super::{Halt, Output, PeerMessage};
 use crate::api::{MemberId, Term};
 use crate::engine::types::{Position, ShardId};
 
-/// The core that runs the steward.
-pub(super) const STEWARD_CORE: usize = 0;
+/// The core that runs the coordinator.
+pub(super) const COORDINATOR_CORE: usize = 0;
 
 #[derive(Clone, Debug)]
 pub(super) enum Mail {
     /// A message that arrived on another core than the one it concerns.
     Peer(MemberId, PeerMessage),
     Groups(GroupOrder),
-    Steward(StewardEvent),
+    Coordinator(CoordinatorEvent),
 }
 
-/// What the steward has every group do.
+/// What the coordinator has every group do.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum GroupOrder {
     PreCampaign,
@@ -26,7 +26,7 @@ pub(super) enum GroupOrder {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum StewardEvent {
+pub(super) enum CoordinatorEvent {
     PreVoteWon,
     PeerLost(MemberId),
     /// To this member, or to the best placed.

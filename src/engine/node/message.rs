@@ -35,7 +35,7 @@ pub(super) struct Sender {
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub(super) enum Note {
     /// The sender leads groups in this term: all of them, as a working primary, if there is a notice.
-    Pulse {
+    Heartbeat {
         term: Term,
         notice: Option<Notice>,
         /// For each shard, how much of the log every member has, so that no one need keep it in memory.

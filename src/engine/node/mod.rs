@@ -1,11 +1,12 @@
 //! One member of the cluster, as synchronous state machines.
 //!
 //! A [`Node`] is what the cores share. Each [`Core`] owns some [`Shard`]s and takes requests, peer messages and disk
-//! completions from its driver. Core 0 also runs the steward, which holds the node's one election timer.
+//! completions from its driver. Core 0 also runs the coordinator, which holds the node's one election timer.
 
+mod coordinator;
 mod core;
 mod epoch;
-mod exposure;
+mod evaluate;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod image;
@@ -17,20 +18,19 @@ mod report;
 mod salvage;
 mod settings;
 mod shard;
+mod shard_state;
 mod shared;
-mod slot;
 mod status;
-mod steward;
-mod turn;
+mod visibility;
 
-pub use exposure::Pinned;
 pub use image::{Image, found};
 pub use io::{Call, ClientId, Halt, Output, Ticket};
 pub use message::{Lane, PeerMessage};
 pub use salvage::{Salvage, SalvageError, salvage};
-pub use settings::{AutoCompaction, Host, Identity, Limits, Settings};
+pub use settings::{AutoCompaction, Host, Identity, NodeLimits, Settings};
 pub use shard::Shard;
 pub use shared::Node;
 pub use status::{Counter, Counters, ShardCounters};
+pub use visibility::Pinned;
 
 pub use self::core::{Core, GROUP_CALLS_MAX};

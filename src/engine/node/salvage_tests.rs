@@ -9,7 +9,7 @@ use crate::engine::mvcc::{Effect, Partition};
 use crate::engine::node::found;
 use crate::engine::node::image::{Head, ImageWriter};
 use crate::engine::order::{Receipts, Record};
-use crate::engine::storage::{Limits, ShardStorage, replace_shards};
+use crate::engine::storage::{ShardStorage, StorageLimits, replace_shards};
 use crate::engine::types::*;
 use crate::testing::sim::disk::FakeDisk;
 
@@ -44,7 +44,7 @@ struct Log<'a> {
 
 fn log(disk: &mut FakeDisk, shards: ShardSet) -> Log<'_> {
     let shard = shards.iter().next().unwrap();
-    let (storage, log) = ShardStorage::open(disk, shard, Limits::tiny(), &mut |_| Ok(())).unwrap();
+    let (storage, log) = ShardStorage::open(disk, shard, StorageLimits::tiny(), &mut |_| Ok(())).unwrap();
     Log { disk, shard, storage, last: log.entries.last().map_or(log.base, |entry| entry.id) }
 }
 
@@ -231,7 +231,8 @@ fn a_crash_while_forcing_leaves_all_the_old_shards_or_all_the_new() {
     };
     let voters = |disk: &mut FakeDisk, shard| {
         let mut reader = ImageReader::default();
-        let (_, log) = ShardStorage::open(disk, shard, Limits::tiny(), &mut |chunk| reader.load(shard, chunk)).unwrap();
+        let (_, log) =
+            ShardStorage::open(disk, shard, StorageLimits::tiny(), &mut |chunk| reader.load(shard, chunk)).unwrap();
         (log.hard_state.term.0, reader.finish().head.configuration.voters.len())
     };
     let mut outcomes = BTreeSet::new();

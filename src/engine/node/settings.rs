@@ -52,7 +52,7 @@ pub struct Settings {
     pub token_ttl: Duration,
     pub auto_compaction: Option<AutoCompaction>,
     pub hash_check_interval: Duration,
-    pub limits: Limits,
+    pub limits: NodeLimits,
 }
 
 impl Default for Settings {
@@ -67,7 +67,7 @@ impl Default for Settings {
             token_ttl: Duration::from_secs(300),
             auto_compaction: None,
             hash_check_interval: Duration::from_secs(600),
-            limits: Limits::default(),
+            limits: NodeLimits::default(),
         }
     }
 }
@@ -80,7 +80,7 @@ impl Settings {
 }
 
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct NodeLimits {
     /// Requests that one core holds unanswered. More are refused.
     pub calls_per_core_max: usize,
     /// Long ranges and hashes that wait for their turn on one core. Past it, a client may add only its first.
@@ -103,10 +103,10 @@ pub struct Limits {
     /// A write that deletes more keys than this first tells the peers not to time the primary out.
     pub unannounced_step_keys_max: usize,
     pub receipt_bytes_per_shard_max: usize,
-    pub storage: storage::Limits,
+    pub storage: storage::StorageLimits,
 }
 
-impl Default for Limits {
+impl Default for NodeLimits {
     fn default() -> Self {
         Self {
             calls_per_core_max: 1 << 17,
@@ -120,13 +120,13 @@ impl Default for Limits {
             step_keys: 2048,
             unannounced_step_keys_max: 100_000,
             receipt_bytes_per_shard_max: 16 << 20,
-            storage: storage::Limits::default(),
+            storage: storage::StorageLimits::default(),
         }
     }
 }
 
-impl Limits {
-    /// Limits that make the rare paths common.
+impl NodeLimits {
+    /// NodeLimits that make the rare paths common.
     pub fn tiny() -> Self {
         Self {
             calls_per_core_max: 256,
@@ -140,7 +140,7 @@ impl Limits {
             step_keys: 4,
             unannounced_step_keys_max: 8,
             receipt_bytes_per_shard_max: 64 << 10,
-            storage: storage::Limits::tiny(),
+            storage: storage::StorageLimits::tiny(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What the cores of a node share.
 //!
-//! Locks are taken in this order: slots in ascending order, an epoch's newest state, the exposure. Every other lock
+//! Locks are taken in this order: slots in ascending order, an epoch's newest state, the visibility. Every other lock
 //! is held alone or last.
 
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::epoch::Epoch;
-use super::exposure::Exposure;
 use super::lull::Lull;
-use super::mail::{GroupOrder, Mail, Outbox, STEWARD_CORE, StewardEvent};
+use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
 use super::report::Report;
-use super::slot::{Loan, Loans, Slot};
+use super::shard_state::{Loan, Loans, ShardState};
 use super::status::{Counters, Gauges};
+use super::visibility::Visibility;
 use super::{Halt, Host, Identity, Settings};
 use crate::api::{Header, MemberId, Revision, Term};
 use crate::engine::order::{AtomicPosition, PositionCell};
@@ -28,12 +28,12 @@ pub struct Node {
     pub(super) host: Arc<dyn Host>,
     pub(super) shards: Box<[SharedShard]>,
     pub(super) cores: Box<[CachePadded<SharedCore>]>,
-    pub(super) exposure: Mutex<Exposure>,
-    /// Copies of the exposure's position and of whether it may be served, for readers that take no lock.
+    pub(super) visibility: Mutex<Visibility>,
+    /// Copies of the visibility's position and of whether it may be served, for readers that take no lock.
     pub(super) exposed: CachePadded<AtomicPosition>,
     pub(super) is_serving: AtomicBool,
     /// Each grows when the thing it names changes, so that a core can keep its own copy.
-    pub(super) gate_version: Version,
+    pub(super) policy_version: Version,
     pub(super) notices_version: CachePadded<Version>,
     pub(super) standing_version: Version,
     pub(super) reports_version: Version,
@@ -50,7 +50,7 @@ pub struct Node {
 }
 
 pub(super) struct SharedShard {
-    pub slot: CachePadded<Mutex<Slot>>,
+    pub slot: CachePadded<Mutex<ShardState>>,
     pub report: Mutex<Report>,
     pub gauges: CachePadded<Gauges>,
 }
@@ -108,10 +108,10 @@ impl Node {
             identity,
             settings,
             host,
-            exposure: Mutex::default(),
+            visibility: Mutex::default(),
             exposed: CachePadded::new(AtomicPosition::new(Position::default())),
             is_serving: AtomicBool::new(false),
-            gate_version: Version::default(),
+            policy_version: Version::default(),
             notices_version: CachePadded::default(),
             standing_version: Version::default(),
             reports_version: Version::default(),
@@ -162,7 +162,7 @@ impl Node {
         ShardSet::all(self.identity.shard_count)
     }
 
-    pub(super) fn slot(&self, shard: ShardId) -> MutexGuard<'_, Slot> {
+    pub(super) fn slot(&self, shard: ShardId) -> MutexGuard<'_, ShardState> {
         self.shards[shard.index()].slot.lock()
     }
 
@@ -193,7 +193,7 @@ impl Node {
     /// Freezes the epoch's frontier for every core. Only then may a shard undo what lies above it.
     pub(super) fn end_epoch(&self, epoch: &Epoch, out: &mut Outbox) {
         {
-            let _no_frontier_is_being_published = self.exposure.lock();
+            let _no_frontier_is_being_published = self.visibility.lock();
             epoch.mark_ended();
         }
         self.change_standing(out, |standing| {
@@ -212,8 +212,8 @@ impl Node {
         (0..self.cores.len()).for_each(|core| self.post(core, Mail::Groups(order), out));
     }
 
-    pub(super) fn tell_steward(&self, event: StewardEvent, out: &mut Outbox) {
-        self.post(STEWARD_CORE, Mail::Steward(event), out);
+    pub(super) fn tell_coordinator(&self, event: CoordinatorEvent, out: &mut Outbox) {
+        self.post(COORDINATOR_CORE, Mail::Coordinator(event), out);
     }
 
     pub(super) fn set_refuses_pre_votes(&self, refuses: bool) {

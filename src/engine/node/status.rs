@@ -85,16 +85,16 @@ impl Node {
     }
 
     pub fn status(&self) -> Status {
-        let gate = self.gate();
+        let policy = self.policy();
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             primary: self.primary(),
-            is_learner: gate.members.get(self.identity.member).is_some_and(|member| member.is_learner),
+            is_learner: policy.members.get(self.identity.member).is_some_and(|member| member.is_learner),
             size_bytes: self.size_bytes.load(Acquire),
             quota_bytes: self.settings.quota_bytes,
             seq: self.exposed.load().seq.0,
-            compact_revision: gate.compacted,
-            alarms: gate.alarms.iter().collect(),
+            compact_revision: policy.compacted,
+            alarms: policy.alarms.iter().collect(),
             shards: self.all_shards().iter().map(|shard| self.shard_status(shard)).collect(),
         }
     }

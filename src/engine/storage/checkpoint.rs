@@ -7,7 +7,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::error::{Fault, StorageError};
 use super::files::Files;
 use super::frame::{FORMAT_VERSION, FRAME_BYTES_MAX, Found, Frame, Kind};
-use super::limits::Limits;
+use super::limits::StorageLimits;
 use super::manifest::Manifest;
 use super::names::FileName;
 use super::record::{Assembler, RecordQueue};
@@ -58,7 +58,7 @@ impl CheckpointWriter {
         Self { manifest, checkpoint, queue, stage: Stage::Create, is_finished: false }
     }
 
-    pub fn wants_chunk(&self, limits: &Limits) -> bool {
+    pub fn wants_chunk(&self, limits: &StorageLimits) -> bool {
         !self.is_finished && self.queue.bytes() < limits.frame_bytes_max
     }
 
@@ -82,7 +82,7 @@ impl CheckpointWriter {
     }
 
     /// The next request, when none is in flight.
-    pub fn next_step(&mut self, limits: &Limits) -> Option<Step> {
+    pub fn next_step(&mut self, limits: &StorageLimits) -> Option<Step> {
         let number = self.checkpoint.number;
         let (operation, stage) = match self.stage {
             Stage::Create => (DiskOperation::Create { bytes: 0 }, Stage::Write),

@@ -40,7 +40,7 @@ pub const WAL: Target = Target {
 
 /// A shard with a checkpoint, several segments and split records, and what it recovers undamaged.
 static WRITTEN: LazyLock<(FakeDisk, RecoveredLog, Vec<Vec<u8>>)> = LazyLock::new(|| {
-    let (mut shard, chunks) = (Harness::new(1, Limits::tiny()), vec![vec![1; 9000], vec![2; 300]]);
+    let (mut shard, chunks) = (Harness::new(1, StorageLimits::tiny()), vec![vec![1; 9000], vec![2; 300]]);
     shard.append(1..=3, 100);
     shard.checkpoint(id(1, 2), &chunks);
     shard.storage.release_replaced();
@@ -56,7 +56,7 @@ fn check_edits(edits: &[u8]) -> bool {
     let (disk, written, chunks) = &*WRITTEN;
     let mut disk = disk.clone();
     edits.as_chunks().0.iter().take(16).for_each(|edit| damage(&mut disk, *edit));
-    let Ok(shard) = Harness::open(&mut disk, Limits::tiny()) else { return false };
+    let Ok(shard) = Harness::open(&mut disk, StorageLimits::tiny()) else { return false };
     assert!(shard.chunks == *chunks && shard.recovered.base == written.base, "another checkpoint");
     assert!(written.entries.starts_with(&shard.recovered.entries), "other entries");
     assert!(shard.recovered.commit <= written.commit);
@@ -87,7 +87,7 @@ fn damage(disk: &mut FakeDisk, [action, file, block, low, high, operand]: [u8; E
 }
 
 fn example_payloads(rng: &mut Rng) -> Vec<u8> {
-    let (mut shard, mut last) = (Harness::new(1, Limits::tiny()), 0);
+    let (mut shard, mut last) = (Harness::new(1, StorageLimits::tiny()), 0);
     for term in 1..rng.u64(2..6) {
         // Some writes replace entries.
         let first = rng.u64(last.max(1)..=last + 1);
@@ -111,7 +111,7 @@ fn check_payloads(mut input: &[u8]) -> bool {
         Some(payload)
     });
     let mut disk = shard_with(".wal", Kind::Log, payloads.take(PAYLOADS_MAX));
-    let Ok(shard) = Harness::open(&mut disk, Limits::tiny()) else { return false };
+    let Ok(shard) = Harness::open(&mut disk, StorageLimits::tiny()) else { return false };
     let RecoveredLog { hard_state, base, entries, commit } = &shard.recovered;
     let last = base.index.0 + entries.len() as u64;
     assert!(entries.iter().map(|entry| entry.id.index.0).eq(base.index.0 + 1..=last), "the log has a gap");
@@ -156,7 +156,7 @@ pub fn checkpoint_payload(chunks: Vec<Vec<u8>>) -> Vec<u8> {
 /// Opens a shard whose checkpoint is one frame, with this payload and a valid checksum.
 pub fn open_checkpoint(payload: &[u8], load: Load<'_>) -> Result<(), StorageError> {
     let mut disk = shard_with(".checkpoint", Kind::CheckpointEnd, [payload]);
-    ShardStorage::open(&mut disk, SHARD, Limits::tiny(), load).map(drop)
+    ShardStorage::open(&mut disk, SHARD, StorageLimits::tiny(), load).map(drop)
 }
 
 #[test]

@@ -8,12 +8,12 @@ use super::frame::{BLOCK_BYTES, FRAME_BYTES_MAX};
 pub(super) const SEGMENT_BYTES_MAX: u64 = 64 << 20;
 /// A new shard's segment is small, so that a node with many shards starts at once.
 pub(super) const FIRST_SEGMENT_BYTES: u64 = 64 << 10;
-/// Each segment is this many times the one before, up to [`Limits::segment_bytes_max`].
+/// Each segment is this many times the one before, up to [`StorageLimits::segment_bytes_max`].
 pub(super) const SEGMENT_GROWTH: u64 = 4;
 
 /// Every size is a multiple of [`BLOCK_BYTES`].
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct StorageLimits {
     /// The most that one write carries, which bounds the time a core spends copying and checksumming it.
     pub frame_bytes_max: usize,
     pub segment_bytes_max: u64,
@@ -25,7 +25,7 @@ pub struct Limits {
     pub mark_delay: Duration,
 }
 
-impl Default for Limits {
+impl Default for StorageLimits {
     fn default() -> Self {
         Self {
             frame_bytes_max: 1 << 20,
@@ -37,7 +37,7 @@ impl Default for Limits {
     }
 }
 
-impl Limits {
+impl StorageLimits {
     /// Makes split records, new segments and recycling common.
     pub fn tiny() -> Self {
         Self {

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::frame::{Frame, Kind};
-use super::limits::Limits;
+use super::limits::StorageLimits;
 use super::log_record::{Head, Start, Starts};
 use super::manifest::Manifest;
 use super::names::FileName;
@@ -30,7 +30,7 @@ pub(super) struct LogEnd {
 }
 
 /// A record that is not yet durable.
-struct Pending {
+struct PendingWrite {
     write: Option<WriteId>,
     /// Its segment is set when the record's first fragment is issued.
     start: Start,
@@ -40,7 +40,7 @@ pub(super) struct LogWriter {
     manifest: Manifest,
     end: LogEnd,
     queue: RecordQueue,
-    pending: VecDeque<Pending>,
+    pending: VecDeque<PendingWrite>,
     /// How many of `pending` have had a fragment issued.
     begun_count: usize,
     /// How many of `pending` end in the frame in flight.
@@ -68,7 +68,7 @@ impl LogWriter {
     fn push(&mut self, id: Option<WriteId>, write: LogWrite) {
         let head = Head::new(self.end.last, &write);
         assert!(head.is_consecutive(), "a log write leaves no gap");
-        self.pending.push_back(Pending { write: id, start: Start { segment: 0, last_before: self.end.last } });
+        self.pending.push_back(PendingWrite { write: id, start: Start { segment: 0, last_before: self.end.last } });
         self.end.last = head.last_after();
         let head = head.encode_onto(Vec::with_capacity(64 + 32 * write.entries.len()));
         self.queue.push(write.entries.into_iter().map(|entry| entry.data).chain([Bytes::from(head)]));
@@ -80,7 +80,7 @@ impl LogWriter {
         now: Moment,
         is_stopping: bool,
         segments: &mut Segments,
-        limits: &Limits,
+        limits: &StorageLimits,
     ) -> Option<Step> {
         if self.queue.is_empty() {
             let idle = now - *self.idle_since.get_or_insert(now);

@@ -27,7 +27,7 @@ mod tests;
 pub use error::{Fault, StorageError};
 pub use files::Files;
 pub use frame::{BLOCK_BYTES, FORMAT_VERSION, Frame};
-pub use limits::Limits;
+pub use limits::StorageLimits;
 pub use names::{FileName, SHARDS_DIRECTORY, shard_directory};
 pub use recovery::{Load, Retained};
 pub use replace::replace_shards;

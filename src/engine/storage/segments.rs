@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::frame::BLOCK_BYTES;
-use super::limits::{Limits, SEGMENT_GROWTH};
+use super::limits::{SEGMENT_GROWTH, StorageLimits};
 use super::names::{FileName, Segment};
 use super::request::{DiskOperation, Step};
 
@@ -74,7 +74,7 @@ impl Segments {
     }
 
     /// The next step of preparation, when none is in flight.
-    pub fn next_step(&mut self, limits: &Limits) -> Option<Step> {
+    pub fn next_step(&mut self, limits: &StorageLimits) -> Option<Step> {
         let early_bytes = self.present.bytes / PREPARE_AFTER_DIVISOR;
         if self.offset + (BLOCK_BYTES as u64) < early_bytes || self.offset == self.present.bytes {
             return None;
@@ -92,7 +92,7 @@ impl Segments {
         Some((FileName::Segment(next.segment), DiskOperation::Zero { offset, bytes }))
     }
 
-    fn begin_next(&mut self, limits: &Limits) -> Step {
+    fn begin_next(&mut self, limits: &StorageLimits) -> Step {
         let spare = self.spares.pop();
         let grown = (self.present.bytes * SEGMENT_GROWTH).min(limits.segment_bytes_max);
         let segment = Segment { number: self.present.number + 1, bytes: spare.map_or(grown, |spare| spare.bytes) };
@@ -111,7 +111,7 @@ impl Segments {
     }
 
     /// Lets go of the segments before `number`: keeps some as spares, and returns the next one to remove.
-    pub fn release_below(&mut self, number: u64, limits: &Limits) -> Option<Segment> {
+    pub fn release_below(&mut self, number: u64, limits: &StorageLimits) -> Option<Segment> {
         while let Some(segment) = self.full.pop_front_if(|segment| segment.number < number) {
             if segment.bytes != limits.segment_bytes_max || self.spares.len() >= limits.spare_segments_max {
                 return Some(segment);

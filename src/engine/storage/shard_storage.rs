@@ -8,7 +8,7 @@ use super::checkpoint::{Checkpoint, CheckpointWriter, Head};
 use super::error::{Fault, StorageError};
 use super::files::Files;
 use super::frame::BLOCK_BYTES;
-use super::limits::{FIRST_SEGMENT_BYTES, Limits};
+use super::limits::{FIRST_SEGMENT_BYTES, StorageLimits};
 use super::log_writer::LogWriter;
 use super::manifest::Manifest;
 use super::names::{FileName, SHARDS_DIRECTORY, Segment, shard_directory};
@@ -28,7 +28,7 @@ pub enum StorageEvent {
 
 pub struct ShardStorage {
     shard: ShardId,
-    limits: Limits,
+    limits: StorageLimits,
     manifest: Manifest,
     log: LogWriter,
     segments: Segments,
@@ -77,7 +77,7 @@ impl ShardStorage {
         let (base, chunks) = checkpoint.unwrap_or((EntryId::default(), &mut no_chunks));
         let mut writer = CheckpointWriter::new(manifest, 0, Head { base, first_segment: 0 });
         while !writer.is_done() {
-            if let Some(step) = writer.next_step(&Limits::default()) {
+            if let Some(step) = writer.next_step(&StorageLimits::default()) {
                 perform(files, shard, step)?;
             } else if let Some(chunk) = chunks.next() {
                 writer.push(chunk.into());
@@ -93,7 +93,7 @@ impl ShardStorage {
     pub fn open(
         files: &mut dyn Files,
         shard: ShardId,
-        limits: Limits,
+        limits: StorageLimits,
         load: Load<'_>,
     ) -> Result<(Self, RecoveredLog), StorageError> {
         limits.assert_valid();

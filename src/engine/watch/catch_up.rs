@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::event::Batch;
 use super::feed::{Feed, Lost, Reading};
-use super::outbox::Notice;
+use super::queue::Notice;
 use super::stream::{Cohort, Pass};
 use super::{Hub, StreamId};
 use crate::api::{Event, Revision};

@@ -8,9 +8,9 @@ use slab::Slab;
 use super::audience::{Audience, Interest, WatcherKey};
 use super::event::{Meter, SharedEvent};
 use super::feed::Feed;
-use super::outbox::{Notice, Outbox};
+use super::queue::{Notice, ResponseQueue};
 use super::stream::{Stream, Watcher};
-use super::{Limits, StreamId};
+use super::{StreamId, WatchLimits};
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchRequest, WatchResponse};
 use crate::engine::mvcc::Replica;
 use crate::engine::types::Moment;
@@ -19,7 +19,7 @@ use crate::engine::types::Moment;
 const WATCH_BYTES: usize = 512;
 
 pub struct Hub {
-    pub(super) limits: Limits,
+    pub(super) limits: WatchLimits,
     pub(super) rng: fastrand::Rng,
     pub(super) streams: Slab<Stream>,
     pub(super) watchers: Slab<Watcher>,
@@ -42,7 +42,7 @@ fn watch_bytes(span: &Span) -> usize {
 }
 
 impl Hub {
-    pub fn new(limits: Limits, seed: u64) -> Self {
+    pub fn new(limits: WatchLimits, seed: u64) -> Self {
         Self {
             limits,
             rng: fastrand::Rng::with_seed(seed),
@@ -150,7 +150,7 @@ impl Hub {
     }
 
     /// True if the outbox holds less than `bytes_max`, and the hub as a whole is within its limit.
-    pub(super) fn has_room(&self, outbox: &Outbox, bytes_max: usize) -> bool {
+    pub(super) fn has_room(&self, outbox: &ResponseQueue, bytes_max: usize) -> bool {
         outbox.is_empty() || outbox.size_bytes() < bytes_max && self.meter.get() < self.limits.hub_buffer_bytes_max
     }
 

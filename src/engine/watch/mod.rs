@@ -11,8 +11,8 @@ mod feed;
 mod hub;
 mod intervals;
 mod live;
-mod outbox;
 mod progress;
+mod queue;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -24,7 +24,7 @@ pub use hub::Hub;
 pub use stream::StreamId;
 
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct WatchLimits {
     /// The time between a quiet watch's progress notices. Each stream adds up to a tenth.
     pub progress_interval: Duration,
     /// A response ends at the last whole revision within this size. One larger revision is sent whole, or in
@@ -43,7 +43,7 @@ pub struct Limits {
     pub step_work: usize,
 }
 
-impl Default for Limits {
+impl Default for WatchLimits {
     fn default() -> Self {
         Self {
             progress_interval: Duration::from_secs(600),
@@ -57,7 +57,7 @@ impl Default for Limits {
     }
 }
 
-impl Limits {
+impl WatchLimits {
     /// Makes lagging, fragments and half-read revisions common, for tests and the simulator.
     pub fn tiny() -> Self {
         Self {

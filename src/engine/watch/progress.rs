@@ -2,7 +2,7 @@
 //! only for live watchers, behind their events: so every event up to that revision comes before it.
 
 use super::audience::WatcherKey;
-use super::outbox::Notice;
+use super::queue::Notice;
 use super::{Hub, StreamId};
 use crate::api::{Revision, WatchId};
 use crate::engine::types::Moment;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::audience::{GroupKey, WatcherKey};
 use super::event::{Batch, SharedEvent};
 use super::feed::Feed;
-use super::outbox::{Delivery, Notice, Outbox};
+use super::queue::{Delivery, Notice, ResponseQueue};
 use crate::api::{Revision, WatchId};
 use crate::engine::types::Moment;
 
@@ -55,7 +55,7 @@ pub struct Stream {
     /// Watches that compaction has ended. etcd's clients still cancel those, and some wait for the answer.
     pub overtaken: BTreeSet<WatchId>,
     next_id: WatchId,
-    pub outbox: Outbox,
+    pub outbox: ResponseQueue,
     /// The furthest behind comes first. No cohort is empty.
     pub lagging: BTreeMap<Cohort, BTreeSet<WatcherKey>>,
     pub pass: Option<Pass>,
@@ -74,7 +74,7 @@ pub struct Stream {
 
 impl Stream {
     /// `ready` lists the streams whose outbox has stopped being empty.
-    pub fn outbox_to_fill(&mut self, id: StreamId, ready: &mut Vec<StreamId>) -> &mut Outbox {
+    pub fn outbox_to_fill(&mut self, id: StreamId, ready: &mut Vec<StreamId>) -> &mut ResponseQueue {
         if self.outbox.is_empty() {
             ready.push(id);
         }

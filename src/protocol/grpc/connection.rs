@@ -51,7 +51,7 @@ pub struct Connection<S> {
     certificate: Caller,
     http2: h2::server::Connection<CoalescingSocket<S>, Outgoing>,
     /// The calls in the store's hands, by tag, and the size of their messages.
-    submitted: Slab<Slot>,
+    submitted: Slab<StreamTask>,
     request_bytes: usize,
     /// The bulky reply that is being encoded, and its tag.
     encoding: Option<(usize, Encoding)>,
@@ -69,7 +69,7 @@ pub struct Connection<S> {
 }
 
 /// It stays, emptied, if its call is given up before the reply.
-struct Slot {
+struct StreamTask {
     call: Option<Submitted>,
     request_bytes: usize,
 }
@@ -119,7 +119,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             self.settle_tab();
             self.send_replies();
             self.send_bulky_replies(context);
-            while self.has_room() && !self.service.turns().is_out_of_time() {
+            while self.has_room() && !self.service.scheduler().is_out_of_time() {
                 match self.http2.poll_accept(context) {
                     Poll::Ready(Some(stream)) => {
                         let (request, head) = stream?;
@@ -141,7 +141,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 return Poll::Ready(Ok(()));
             }
             self.settle_tab();
-            if self.service.turns().is_out_of_time() {
+            if self.service.scheduler().is_out_of_time() {
                 context.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -231,7 +231,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let request_bytes = message.as_ref().map_or(0, Bytes::len);
         match metadata.admit(&self.service).and_then(|()| call.translation.decode(&self.service, message?)) {
             Ok(request) => {
-                let tag = self.submitted.insert(Slot { call: Some(call), request_bytes });
+                let tag = self.submitted.insert(StreamTask { call: Some(call), request_bytes });
                 self.request_bytes += request_bytes;
                 self.service.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
             }
@@ -273,7 +273,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// Frees a slot, and gives its call unless that has been given up.
     fn release(&mut self, tag: usize) -> Option<Submitted> {
-        let Slot { call, request_bytes } = self.submitted.remove(tag);
+        let StreamTask { call, request_bytes } = self.submitted.remove(tag);
         self.request_bytes -= request_bytes;
         call
     }

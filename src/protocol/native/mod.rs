@@ -179,7 +179,7 @@ impl Connection {
         while frames < FRAMES_PER_TURN_MAX
             && reads < READS_PER_TURN_MAX
             && self.session.replies.takes_requests()
-            && !self.session.service.turns().is_out_of_time()
+            && !self.session.service.scheduler().is_out_of_time()
         {
             frames += 1;
             match self.deframer.next_frame() {

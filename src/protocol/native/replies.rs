@@ -12,7 +12,7 @@ use futures::io::AsyncWrite;
 
 use crate::api::{Error, Outcome, Reply};
 use crate::serve::{Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
-use crate::wire::{self, Kind, Outbox, REPLY_BYTES_MAX};
+use crate::wire::{self, Kind, REPLY_BYTES_MAX, WriteBuffer};
 
 pub(super) const IN_FLIGHT_MAX: usize = 4096;
 /// The read buffers and results that unanswered requests may keep alive.
@@ -28,7 +28,7 @@ const REQUEST_BYTES: usize = 512;
 
 pub(super) struct Replies {
     service: Rc<Service>,
-    outbox: RefCell<Outbox>,
+    outbox: RefCell<WriteBuffer>,
     /// For the large frames in the outbox.
     permits: RefCell<Vec<Permit>>,
     /// Outcomes that found no room in the outbox, or that are large.

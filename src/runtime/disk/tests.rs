@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::*;
 use crate::api::Term;
-use crate::engine::storage::{Files, Limits, ShardStorage, StorageEvent, shard_directory};
+use crate::engine::storage::{Files, ShardStorage, StorageEvent, StorageLimits, shard_directory};
 use crate::engine::types::{Entry, EntryId, EntryKind, LogIndex, LogWrite, Moment, RecoveredLog, WriteId};
 
 const SHARD: ShardId = ShardId(1);
@@ -23,7 +23,8 @@ fn open(root: &Path) -> (ShardStorage, RecoveredLog, Vec<u8>) {
         loaded.extend_from_slice(chunk);
         Ok(())
     };
-    let (storage, log) = ShardStorage::open(&mut RealFiles::new(root), SHARD, Limits::tiny(), &mut load).unwrap();
+    let (storage, log) =
+        ShardStorage::open(&mut RealFiles::new(root), SHARD, StorageLimits::tiny(), &mut load).unwrap();
     (storage, log, loaded)
 }
 

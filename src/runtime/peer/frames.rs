@@ -24,14 +24,14 @@ const BLOCK_GROWTH: usize = 4;
 
 /// Frames that wait to be written. Small parts are gathered, and large ones are never copied.
 #[derive(Default)]
-pub struct Outbox {
+pub struct SendQueue {
     parts: VecDeque<Bytes>,
     /// It follows `parts`.
     gathered: BytesMut,
     bytes: usize,
 }
 
-impl Outbox {
+impl SendQueue {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -160,7 +160,7 @@ mod tests {
             random.fill(&mut part);
             part
         };
-        let (mut outbox, mut sent) = (Outbox::default(), Vec::new());
+        let (mut outbox, mut sent) = (SendQueue::default(), Vec::new());
         for _ in 0..60 {
             let (mut head, payloads) = (part(), [part(), part()]);
             sent.push([&head[..], &payloads.concat()].concat());

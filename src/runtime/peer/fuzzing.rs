@@ -8,7 +8,7 @@ use futures::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::frames::{Inbox, LENGTH_BYTES, Outbox};
+use super::frames::{Inbox, LENGTH_BYTES, SendQueue};
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, encode_word, read_word};
 use crate::engine::node::fuzzing::{check_message, example_message};
 use crate::runtime::MemberIdentity;
@@ -17,7 +17,7 @@ use crate::testing::fuzzing::{Target, pieces};
 
 pub const MESSAGES: Target = Target {
     example: |rng| {
-        let (mut outbox, mut payloads, mut wire) = (Outbox::default(), Vec::new(), Vec::new());
+        let (mut outbox, mut payloads, mut wire) = (SendQueue::default(), Vec::new(), Vec::new());
         for _ in 0..rng.usize(1..3) {
             assert!(outbox.push(&mut example_message(rng).encode(Vec::new(), &mut payloads), &mut payloads));
         }

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use futures::channel::oneshot;
 use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::frames::{FRAME_BYTES_MAX, Inbox, Outbox};
+use super::frames::{FRAME_BYTES_MAX, Inbox, SendQueue};
 use super::{Gate, Wire};
 use crate::api::MemberId;
 use crate::engine::node::{Lane, PeerMessage};
@@ -41,7 +41,7 @@ pub struct Links {
 struct Link {
     peer: MemberId,
     lane: Lane,
-    outbox: RefCell<Outbox>,
+    outbox: RefCell<SendQueue>,
     /// A message was dropped, so the connection must go: the engine expects no gap within one.
     has_dropped: Cell<bool>,
     writer: Cell<Option<Waker>>,

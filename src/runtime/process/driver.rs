@@ -73,7 +73,7 @@ impl<'a> Driver<'a> {
         let Self { service, links, mail, store, disk, finished, outputs, .. } = self;
         disk.poll_completions(context, finished);
         let mut has_submitted = false;
-        let has_more = service.turn(
+        let has_more = service.poll_engine(
             |core| {
                 for Finished { shard, completion, latency } in finished.drain(..) {
                     match completion.queue {

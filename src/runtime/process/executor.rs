@@ -49,7 +49,7 @@ pub struct Fleet {
     pub mail: Mail,
     pub store: PathBuf,
     pub shard_count: usize,
-    pub watch_limits: watch::Limits,
+    pub watch_limits: watch::WatchLimits,
     pub client_cert_auth: bool,
     /// The engine wants every shard open before any core runs.
     pub all_open: Barrier,

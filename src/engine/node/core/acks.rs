@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::Core;
 use super::barrier::Reader;
-use super::calls::{Origin, Pending};
+use super::calls::{OpenCall, Origin};
 use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
 use crate::engine::node::Call;
 use crate::engine::node::epoch::Epoch;
-use crate::engine::node::mail::StewardEvent;
+use crate::engine::node::evaluate::Evaluated;
+use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::report::Report;
-use crate::engine::node::turn::Evaluated;
 use crate::engine::types::{Moment, Seq};
 
 pub(super) struct Unacked {
@@ -54,12 +54,12 @@ fn until_of(request: &Request) -> Option<Until> {
 }
 
 impl Core {
-    pub(super) fn await_frontier(&mut self, pending: Pending, evaluated: Evaluated) {
-        let Pending { origin, call, deadline } = pending;
+    pub(super) fn await_frontier(&mut self, pending: OpenCall, evaluated: Evaluated) {
+        let OpenCall { origin, call, deadline } = pending;
         let is_visible = |epoch: &Arc<Epoch>| evaluated.visible_at <= epoch.frontier().seq;
         if !evaluated.has_written && self.leads_alone() && self.seen.standing.epoch.as_ref().is_some_and(is_visible) {
             let outcome = self.reply(evaluated.revision, evaluated.result);
-            return self.conclude_observation(Pending { origin, call, deadline }, outcome);
+            return self.conclude_observation(OpenCall { origin, call, deadline }, outcome);
         }
         let then = match evaluated.has_written {
             true => until_of(&call.request).map_or(Then::Reply, Then::Linger),
@@ -82,18 +82,18 @@ impl Core {
                 Then::Linger(until) => self.lingering.push(Lingering { origin, deadline, outcome, until }),
                 Then::Confirm(call) => {
                     self.barrier
-                        .wait(Reader::Observation(Pending { origin, call: *call, deadline }, Box::new(outcome)));
+                        .wait(Reader::Observation(OpenCall { origin, call: *call, deadline }, Box::new(outcome)));
                 }
             }
         }
     }
 
     /// A quorum has confirmed what a call observed.
-    pub(super) fn conclude_observation(&mut self, pending: Pending, outcome: Outcome) {
-        let Pending { origin, call, deadline } = pending;
+    pub(super) fn conclude_observation(&mut self, pending: OpenCall, outcome: Outcome) {
+        let OpenCall { origin, call, deadline } = pending;
         match call.request {
             Request::MovePrimary { target } if outcome.is_ok() => {
-                self.node.tell_steward(StewardEvent::HandOver(Some(target)), &mut self.out);
+                self.node.tell_coordinator(CoordinatorEvent::HandOver(Some(target)), &mut self.out);
                 self.lingering.push(Lingering { origin, deadline, outcome, until: Until::Primary(target) });
             }
             _ => self.respond(origin, outcome),
@@ -106,7 +106,7 @@ impl Core {
         while let Some(unacked) = self.unacked.pop_front() {
             match unacked.then {
                 Then::Confirm(call) => {
-                    self.park(Pending { origin: unacked.origin, call: *call, deadline: unacked.deadline });
+                    self.park(OpenCall { origin: unacked.origin, call: *call, deadline: unacked.deadline });
                 }
                 Then::Reply | Then::Linger(_) => self.respond_in_doubt(unacked.origin, Error::PrimaryLost),
             }
@@ -128,7 +128,7 @@ impl Core {
                 node.shards.iter().all(|shard| shard.gauges.discarded_revision.get() >= revision.0.unsigned_abs())
             }
             Until::Seated(voter) => {
-                let members = node.gate().members;
+                let members = node.policy().members;
                 let is_seated =
                     |report: &Report| report.seats_exactly(&members) && voter.is_none_or(|id| report.has_voter(id));
                 node.every_report(is_seated)

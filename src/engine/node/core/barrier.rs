@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::Core;
-use super::calls::Pending;
+use super::calls::OpenCall;
 use super::prepare::Warming;
 use crate::api::{Error, MemberId, Outcome, Request};
 use crate::engine::node::message::{Note, Sender};
@@ -15,9 +15,9 @@ use crate::engine::types::{Moment, Position, Seq};
 const ASKS_MAX: usize = 2;
 
 pub(super) enum Reader {
-    Call(Pending),
+    Call(OpenCall),
     /// Evaluated in this epoch, and already below its frontier.
-    Observation(Pending, Box<Outcome>),
+    Observation(OpenCall, Box<Outcome>),
     /// A follower's question.
     Peer {
         member: MemberId,

@@ -4,9 +4,9 @@ use super::Core;
 use super::barrier::Reader;
 use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
 use crate::engine::mvcc;
-use crate::engine::node::mail::StewardEvent;
+use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::message::{Note, Sender};
-use crate::engine::node::{Call, Output, Ticket, turn};
+use crate::engine::node::{Call, Output, Ticket, evaluate};
 use crate::engine::types::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +18,13 @@ pub(super) enum Origin {
         sender: Sender,
         number: u64,
     },
-    /// A hash that this member's steward asked for.
+    /// A hash that this member's coordinator asked for.
     Auditor(MemberId),
-    /// The steward's own, which looks at the state and not at the answer.
+    /// The coordinator's own, which looks at the state and not at the answer.
     Node,
 }
 
-pub(super) struct Pending {
+pub(super) struct OpenCall {
     pub origin: Origin,
     pub call: Call,
     pub deadline: Moment,
@@ -86,7 +86,7 @@ impl Core {
             Request::Kv(_) | Request::Lease(LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. })
         );
         call.once.take_if(|_| !keeps_receipt);
-        self.route(Pending { origin, call, deadline: self.now + self.node.settings.request_timeout });
+        self.route(OpenCall { origin, call, deadline: self.now + self.node.settings.request_timeout });
     }
 
     fn check_call(&self, request: &Request) -> Result<(), Error> {
@@ -100,7 +100,7 @@ impl Core {
         }
     }
 
-    pub(super) fn route(&mut self, pending: Pending) {
+    pub(super) fn route(&mut self, pending: OpenCall) {
         match route_of(&pending.call.request) {
             Route::Local(revision) => self.read_once_exposed(pending, revision),
             Route::Confirmed if self.leads_alone() => self.read_confirmed(pending),
@@ -119,13 +119,13 @@ impl Core {
         epoch.is_some_and(|epoch| !epoch.is_ended() && self.shards[0].leads_alone(epoch.term))
     }
 
-    fn evaluate(&mut self, pending: Pending) {
+    fn evaluate(&mut self, pending: OpenCall) {
         let epoch = self.seen.standing.epoch.as_ref().expect("only the primary evaluates");
         let is_epoch_young = self.now - self.seen.primary_changed < self.node.settings.heartbeat * 4;
-        match turn::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out) {
+        match evaluate::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out) {
             None => self.park(pending),
             Some(evaluated) if matches!(evaluated.result, Err(Error::NotPrimary)) => {
-                self.node.tell_steward(StewardEvent::HandOver(None), &mut self.out);
+                self.node.tell_coordinator(CoordinatorEvent::HandOver(None), &mut self.out);
                 self.park(pending);
             }
             // A new primary has yet to hear from every member, and the removal of the old one always finds it so.
@@ -141,7 +141,7 @@ impl Core {
     }
 
     /// Holds a call that has had no effect, to be routed again. A peer's goes back to that peer.
-    pub(super) fn park(&mut self, pending: Pending) {
+    pub(super) fn park(&mut self, pending: OpenCall) {
         match pending.origin {
             Origin::Peer { member, sender, number } => {
                 self.open_calls -= 1;
@@ -155,7 +155,7 @@ impl Core {
         let has_primary = self.seen.standing.primary.is_some();
         let is_draining = self.seen.standing.draining.is_some();
         let now = self.now;
-        let is_due = |pending: &mut Pending| has_primary || is_draining || now >= pending.deadline;
+        let is_due = |pending: &mut OpenCall| has_primary || is_draining || now >= pending.deadline;
         for pending in self.parked.extract_if(.., is_due).collect::<Vec<_>>() {
             if is_draining {
                 self.respond(pending.origin, Err(Error::Stopped));

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use super::Core;
-use super::calls::{Origin, Pending};
+use super::calls::{OpenCall, Origin};
 use super::prepare::Warming;
 use crate::api::{Error, LeaseRequest, MemberId, Outcome, Request, Term};
 use crate::engine::node::Call;
@@ -34,7 +34,7 @@ pub(super) struct Forwarder {
 }
 
 struct Forwarded {
-    pending: Pending,
+    pending: OpenCall,
     to: Primary,
     gives_up: Moment,
 }
@@ -48,7 +48,7 @@ struct Held {
 }
 
 impl Forwarder {
-    pub fn queue(&mut self, to: Primary, pending: Pending) {
+    pub fn queue(&mut self, to: Primary, pending: OpenCall) {
         self.last_number += 1;
         self.next_give_up = self.next_give_up.min(pending.deadline);
         self.waiting.insert(self.last_number, Forwarded { gives_up: pending.deadline, pending, to });

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Core;
-use super::calls::{Origin, Pending};
+use super::calls::{OpenCall, Origin};
 use super::line::Line;
 use crate::api::{Error, Op, OpResult, ReplicaHash, Response, Revision};
 use crate::engine::mvcc::{self, Hasher, Lent, Scan};
-use crate::engine::node::exposure::{Pin, Pinned};
+use crate::engine::node::visibility::{Pin, Pinned};
 use crate::engine::node::{ClientId, Node};
 use crate::engine::types::{Moment, ShardId};
 
@@ -40,7 +40,7 @@ pub(super) struct Jobs {
 }
 
 struct Job {
-    pending: Pending,
+    pending: OpenCall,
     present: Revision,
     work: Work,
     /// Only a job that has to wait needs it.
@@ -156,7 +156,7 @@ impl Core {
         self.jobs.are_long_held = are_held;
     }
 
-    pub(super) fn start_job(&mut self, pending: Pending, present: Revision, work: Work) {
+    pub(super) fn start_job(&mut self, pending: OpenCall, present: Revision, work: Work) {
         let job = Job { pending, present, work, pin: None };
         if self.may_take_first_step() && !self.jobs.held.contains(&job.client()) {
             self.take_first_step(job);

@@ -1,7 +1,7 @@
 //! Answers from the state that this node exposes.
 
 use super::Core;
-use super::calls::{Origin, Pending};
+use super::calls::{OpenCall, Origin};
 use super::jobs::Work;
 use crate::api::{
     Access, AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
@@ -30,11 +30,11 @@ impl Core {
         self.open_calls += 1;
         let deadline = self.now + self.node.settings.request_timeout;
         let call = Call::internal(Request::Hash { revision });
-        self.read_once_exposed(Pending { origin: Origin::Auditor(auditor), call, deadline }, revision);
+        self.read_once_exposed(OpenCall { origin: Origin::Auditor(auditor), call, deadline }, revision);
     }
 
     /// A read that needs no quorum, and at least `revision`.
-    pub(super) fn read_once_exposed(&mut self, pending: Pending, revision: Revision) {
+    pub(super) fn read_once_exposed(&mut self, pending: OpenCall, revision: Revision) {
         let needs_data = matches!(pending.call.request, Request::Kv(_) | Request::Hash { .. });
         match self.node.served() {
             Some(present) if present.revision >= revision => self.read(pending, present.revision),
@@ -51,7 +51,7 @@ impl Core {
     }
 
     /// A read whose frontier has been confirmed, and reached.
-    pub(super) fn read_confirmed(&mut self, pending: Pending) {
+    pub(super) fn read_confirmed(&mut self, pending: OpenCall) {
         self.node.mark_confirmed(&mut self.out);
         match self.node.served() {
             Some(present) => self.read(pending, present.revision),
@@ -59,8 +59,8 @@ impl Core {
         }
     }
 
-    fn read(&mut self, pending: Pending, present: Revision) {
-        self.refresh_gate();
+    fn read(&mut self, pending: OpenCall, present: Revision) {
+        self.refresh_policy();
         match self.start_read(&pending.call, present) {
             Ok(Read::Done(response)) => self.conclude_read(pending, present, Ok(response)),
             Ok(Read::InSteps(work)) => self.start_job(pending, present, work),
@@ -68,11 +68,11 @@ impl Core {
         }
     }
 
-    pub(super) fn conclude_read(&mut self, pending: Pending, present: Revision, result: Result<Response, Error>) {
+    pub(super) fn conclude_read(&mut self, pending: OpenCall, present: Revision, result: Result<Response, Error>) {
         // A read of the present never fails because a compaction overtook it: it starts again from the new present.
         let is_overtaken = matches!(result, Err(Error::Compacted))
             && match &pending.call.request {
-                Request::Kv(op) => !reads_the_past(op) || self.node.gate().compacted > present,
+                Request::Kv(op) => !reads_the_past(op) || self.node.policy().compacted > present,
                 Request::Hash { revision } => *revision < Revision::FIRST,
                 _ => false,
             };
@@ -86,20 +86,20 @@ impl Core {
     }
 
     fn start_read(&self, call: &Call, present: Revision) -> Result<Read, Error> {
-        let gate = &self.seen.gate;
-        if gate.auth.is_enabled() {
-            gate.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
+        let policy = &self.seen.policy;
+        if policy.auth.is_enabled() {
+            policy.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
         }
         let response = match &call.request {
-            Request::Kv(op) => return gate.check_sound().and_then(|()| self.read_keys(op, &call.caller, present)),
+            Request::Kv(op) => return policy.check_sound().and_then(|()| self.read_keys(op, &call.caller, present)),
             Request::Hash { revision } => return Work::hash(&self.node, *revision).map(Read::InSteps),
             Request::Status => Response::Status(self.node.status()),
             Request::Lease(LeaseRequest::List) => self.list_leases(&call.caller)?,
-            Request::Alarm(AlarmRequest::List) => Response::Alarms(gate.alarms.iter().collect()),
+            Request::Alarm(AlarmRequest::List) => Response::Alarms(policy.alarms.iter().collect()),
             Request::Member(MemberRequest::List { .. }) => {
-                Response::Members(MemberList { added: None, members: gate.members.iter().cloned().collect() })
+                Response::Members(MemberList { added: None, members: policy.members.iter().cloned().collect() })
             }
-            Request::Auth(request) => Response::Auth(gate.auth.answer(
+            Request::Auth(request) => Response::Auth(policy.auth.answer(
                 request,
                 self.node.host.unix_seconds(),
                 self.node.settings.token_ttl,
@@ -112,7 +112,7 @@ impl Core {
     fn read_keys(&self, op: &Op, caller: &Caller, present: Revision) -> Result<Read, Error> {
         let shard_count = self.node.shards.len();
         // The server's own reads may use whatever history a pin has kept.
-        let compacted = if *caller == Caller::Internal { Revision::default() } else { self.seen.gate.compacted };
+        let compacted = if *caller == Caller::Internal { Revision::default() } else { self.seen.policy.compacted };
         if let Op::Range(range) = op
             && !range.span.is_single_key()
         {

@@ -19,18 +19,18 @@ use std::time::Duration;
 
 use self::acks::{Lingering, Unacked};
 use self::barrier::Barrier;
-use self::calls::{Origin, Pending};
+use self::calls::{OpenCall, Origin};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Jobs;
 pub use self::prepare::GROUP_CALLS_MAX;
 use self::waiting_reads::WaitingReads;
-use super::mail::{Mail, Outbox, STEWARD_CORE, StewardEvent};
+use super::coordinator::{Coordinator, Errand};
+use super::evaluate::EffectBuffer;
+use super::mail::{COORDINATOR_CORE, CoordinatorEvent, Mail, Outbox};
 use super::message::{Note, Sender};
+use super::shard_state::Policy;
 use super::shared::Standing;
-use super::slot::Gate;
-use super::steward::{Errand, Steward};
-use super::turn::EffectBuffer;
 use super::{Call, Halt, Node, Output, Shard};
 use crate::api::{Error, MemberId, Revision};
 use crate::engine::order::PositionCell;
@@ -49,7 +49,7 @@ pub struct Core {
     index: usize,
     /// Shard `s` is at `s / core_count`.
     shards: Vec<Shard>,
-    steward: Option<Steward>,
+    coordinator: Option<Coordinator>,
     sender: Sender,
     now: Moment,
     last_poll: Moment,
@@ -67,7 +67,7 @@ pub struct Core {
     /// Calls from clients and peers that are not yet answered.
     open_calls: usize,
     /// Waiting for there to be a primary that evaluates.
-    parked: Vec<Pending>,
+    parked: Vec<OpenCall>,
     /// Evaluated here, in `seq` order, and waiting for the frontier.
     unacked: VecDeque<Unacked>,
     lingering: Vec<Lingering>,
@@ -86,10 +86,10 @@ struct Seen {
     standing: Standing,
     standing_version: u64,
     primary_changed: Moment,
-    gate: Gate,
+    policy: Policy,
     /// The other members that some group may count.
     peers: Vec<MemberId>,
-    gate_version: u64,
+    policy_version: u64,
     notices_version: u64,
     /// As of the last look at the calls that wait for it.
     exposed: Position,
@@ -104,7 +104,7 @@ impl Core {
         let mut rng = fastrand::Rng::with_seed(seed);
         Self {
             sender: Sender { core: index as u8, life: rng.u64(..) },
-            steward: (index == STEWARD_CORE).then(|| Steward::new(node.clone(), now, rng)),
+            coordinator: (index == COORDINATOR_CORE).then(|| Coordinator::new(node.clone(), now, rng)),
             node,
             index,
             shards,
@@ -160,7 +160,7 @@ impl Core {
     /// Hands the primacy over, finishes open calls and closes the logs. Each core then says [`Halt::Stopped`].
     pub fn stop(&mut self, now: Moment) {
         self.set_time(now);
-        self.node.tell_steward(StewardEvent::Leave(Halt::Stopped), &mut self.out);
+        self.node.tell_coordinator(CoordinatorEvent::Leave(Halt::Stopped), &mut self.out);
     }
 
     fn set_time(&mut self, now: Moment) {
@@ -185,12 +185,12 @@ impl Core {
 
     fn poll_serving(&mut self) -> bool {
         self.read_mail();
-        self.refresh_gate();
+        self.refresh_policy();
         let is_tick = self.now >= self.next_tick;
         if is_tick {
             self.tick();
         }
-        self.poll_steward(is_tick);
+        self.poll_coordinator(is_tick);
         self.refresh_standing();
         self.learn_commits();
 
@@ -212,7 +212,7 @@ impl Core {
         self.release_confirmed();
         self.send_answers();
         self.poll_draining();
-        has_more | self.has_ready_jobs() | self.await_exposure() | self.has_unseen_input()
+        has_more | self.has_ready_jobs() | self.await_visibility() | self.has_unseen_input()
     }
 
     fn has_unseen_input(&self) -> bool {
@@ -231,9 +231,9 @@ impl Core {
                 Mail::Groups(order) => {
                     self.shards.iter_mut().for_each(|shard| shard.handle_order(self.group_time, order))
                 }
-                Mail::Steward(event) => {
-                    let steward = self.steward.as_mut().expect("the steward's mail goes to its core");
-                    steward.handle_event(self.now, event, &mut self.out);
+                Mail::Coordinator(event) => {
+                    let coordinator = self.coordinator.as_mut().expect("the coordinator's mail goes to its core");
+                    coordinator.handle_event(self.now, event, &mut self.out);
                 }
             }
         }
@@ -243,7 +243,7 @@ impl Core {
     fn tick(&mut self) {
         self.next_tick = self.now + TICK;
         for shard in &mut self.shards {
-            shard.follow_members(&self.seen.gate.members);
+            shard.follow_members(&self.seen.policy.members);
             shard.tick(self.group_time, &mut self.out);
         }
         self.give_up_forwards();
@@ -256,9 +256,9 @@ impl Core {
         }
     }
 
-    fn poll_steward(&mut self, is_tick: bool) {
-        let Some(steward) = &mut self.steward else { return };
-        for errand in steward.poll(self.now, is_tick, &self.seen.gate, &self.seen.peers, &mut self.out) {
+    fn poll_coordinator(&mut self, is_tick: bool) {
+        let Some(coordinator) = &mut self.coordinator else { return };
+        for errand in coordinator.poll(self.now, is_tick, &self.seen.policy, &self.seen.peers, &mut self.out) {
             match errand {
                 Errand::Call(request) => self.take_call(Origin::Node, Call::internal(*request)),
                 Errand::Hash(revision) => self.hash_for(self.node.identity.member, revision),
@@ -267,15 +267,15 @@ impl Core {
         }
     }
 
-    fn refresh_gate(&mut self) {
-        if !self.node.gate_version.has_moved(&mut self.seen.gate_version) {
+    fn refresh_policy(&mut self) {
+        if !self.node.policy_version.has_moved(&mut self.seen.policy_version) {
             return;
         }
-        self.seen.gate = self.node.gate();
+        self.seen.policy = self.node.policy();
         let members = self.node.reachable_members();
         let own = self.node.identity.member;
         self.seen.peers = members.iter().map(|member| member.id).filter(|id| *id != own).collect();
-        if self.index == STEWARD_CORE && !members.is_empty() {
+        if self.index == COORDINATOR_CORE && !members.is_empty() {
             self.out.outputs.push(Output::Members(members));
         }
     }
@@ -296,7 +296,7 @@ impl Core {
             self.shards.iter_mut().for_each(|shard| shard.join(epoch, &mut self.out));
         }
         // Groups follow the member list of this epoch's frontier, never an older one.
-        self.refresh_gate();
+        self.refresh_policy();
         self.retry_parked();
     }
 
@@ -336,7 +336,7 @@ impl Core {
     }
 
     /// Asks to be woken when the exposed frontier reaches what a call here waits for. True if it already has.
-    fn await_exposure(&mut self) -> bool {
+    fn await_visibility(&mut self) -> bool {
         let next = self.seen.exposed.next(false).seq;
         let any_move = (self.is_followed || !self.waiting_reads.is_empty()).then_some(next);
         let on_follower = [self.barrier.awaited_seq(), self.forwarder.awaited_seq(), any_move].into_iter().flatten();

@@ -1,4 +1,4 @@
-//! Takes each peer message to the core, shard or steward that it concerns.
+//! Takes each peer message to the core, shard or coordinator that it concerns.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::Core;
 use super::barrier::Reader;
 use crate::api::MemberId;
 use crate::engine::node::PeerMessage;
-use crate::engine::node::mail::{Mail, STEWARD_CORE, StewardEvent};
+use crate::engine::node::mail::{COORDINATOR_CORE, CoordinatorEvent, Mail};
 use crate::engine::node::message::{Body, Note};
 use crate::engine::types::{Moment, ShardId};
 
@@ -17,7 +17,7 @@ impl Core {
         if self.drain.is_past_serving() {
             return;
         }
-        if self.seen.gate.members.is_gone(from) {
+        if self.seen.policy.members.is_gone(from) {
             return self.out.send(from, Note::Removed);
         }
         match self.core_for(&message.0) {
@@ -32,12 +32,12 @@ impl Core {
         self.set_time(now);
         self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(peer));
         self.doubt_forwards(Duration::ZERO, |member| member == peer);
-        self.node.tell_steward(StewardEvent::PeerLost(peer), &mut self.out);
+        self.node.tell_coordinator(CoordinatorEvent::PeerLost(peer), &mut self.out);
     }
 
     pub(super) fn send_or_handle(&mut self, to: MemberId, note: Note) {
         if to == self.node.identity.member {
-            self.node.post(STEWARD_CORE, Mail::Peer(to, note.into()), &mut self.out);
+            self.node.post(COORDINATOR_CORE, Mail::Peer(to, note.into()), &mut self.out);
         } else {
             self.out.send(to, note);
         }
@@ -57,7 +57,7 @@ impl Core {
                 usize::from(sender.core) % self.node.cores.len()
             }
             Note::Frontier(_) | Note::AskFrontier { .. } | Note::AskHash(_) => self.index,
-            _ => STEWARD_CORE,
+            _ => COORDINATOR_CORE,
         })
     }
 
@@ -89,8 +89,8 @@ impl Core {
             Note::Answers { answers, notice, .. } => self.handle_answers(answers, notice),
             Note::AskHash(revision) => self.hash_for(from, revision),
             note => {
-                let steward = self.steward.as_mut().expect("the other notes go to the steward's core");
-                steward.handle_note(self.now, from, note, &mut self.out);
+                let coordinator = self.coordinator.as_mut().expect("the other notes go to the coordinator's core");
+                coordinator.handle_note(self.now, from, note, &mut self.out);
             }
         }
     }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::Core;
-use super::calls::Pending;
+use super::calls::OpenCall;
 use crate::api::{Error, Revision};
 use crate::engine::types::Moment;
 
 #[derive(Default)]
-pub(super) struct WaitingReads(BTreeMap<Revision, Vec<Pending>>);
+pub(super) struct WaitingReads(BTreeMap<Revision, Vec<OpenCall>>);
 
 impl WaitingReads {
-    pub fn wait(&mut self, revision: Revision, pending: Pending) {
+    pub fn wait(&mut self, revision: Revision, pending: OpenCall) {
         self.0.entry(revision).or_default().push(pending);
     }
 

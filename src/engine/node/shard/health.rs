@@ -1,4 +1,4 @@
-//! Notices a stalled disk or a stuck commit, and reports the group's state to the steward.
+//! Notices a stalled disk or a stuck commit, and reports the group's state to the coordinator.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Shard;
 use crate::api::Term;
-use crate::engine::node::mail::{Outbox, STEWARD_CORE};
+use crate::engine::node::mail::{COORDINATOR_CORE, Outbox};
 use crate::engine::node::report::{Report, Seat};
 use crate::engine::order::PositionCell;
 use crate::engine::raft::{Raft, Role};
@@ -63,10 +63,10 @@ impl Shard {
         if report.is_disk_stalled && !published.is_disk_stalled {
             tracing::warn!(shard = self.id.0, "a write to the log has stalled");
         }
-        // The steward reads reports at every tick. Only an election can't wait that long.
+        // The coordinator reads reports at every tick. Only an election can't wait that long.
         let is_opposed = report.refused_by.or(report.contender).is_some();
         if self.lead.is_none() && (report.leads || report.term != published.term || is_opposed) {
-            out.wake(STEWARD_CORE);
+            out.wake(COORDINATOR_CORE);
         }
         *published = report;
         self.node.reports_version.bump();

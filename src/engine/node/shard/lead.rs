@@ -8,7 +8,7 @@ use crate::api::{MemberId, Term};
 use crate::engine::meta::Members;
 use crate::engine::node::epoch::Epoch;
 use crate::engine::node::mail::Outbox;
-use crate::engine::node::slot::{Gate, Intake, Queued};
+use crate::engine::node::shard_state::{Intake, Policy, Queued};
 use crate::engine::order::{Command, Ledger};
 use crate::engine::types::{Configuration, Encode, LogIndex, Moment, Position, Seq};
 
@@ -62,8 +62,8 @@ impl Shard {
         if !self.leads_in(epoch.term) {
             return self.node.end_epoch(epoch, out);
         }
-        let gate = Gate::of(&epoch.newest.read().meta);
-        self.node.slot(self.id).intake = Some(Intake::new(epoch.term, gate));
+        let policy = Policy::of(&epoch.newest.read().meta);
+        self.node.slot(self.id).intake = Some(Intake::new(epoch.term, policy));
         self.bid.ledger = None;
         let (uncommitted, unwritten, behind_frontier) = Default::default();
         self.lead = Some(Lead { epoch: epoch.clone(), uncommitted, unwritten, behind_frontier });
@@ -163,7 +163,7 @@ impl Shard {
         let seats = self.seats();
         let is_own = |member| member == self.node.identity.member;
         let is_owed_vote = |member| members.get(member).is_some_and(|listed| !listed.is_learner);
-        // A primary never removes itself: it hands over, and its heir does.
+        // A primary never removes itself: it hands over, and its successor does.
         let unlisted = seats.iter().find(|seat| members.get(seat.member).is_none() && !is_own(seat.member));
         let unseated = members.iter().find(|member| seats.iter().all(|seat| seat.member != member.id));
         let ripe =

@@ -17,7 +17,7 @@ use self::receive::Incoming;
 use self::send::Outgoing;
 use self::upkeep::Upkeep;
 use super::image::ImageReader;
-use super::mail::{GroupOrder, Outbox, StewardEvent};
+use super::mail::{CoordinatorEvent, GroupOrder, Outbox};
 use super::message::{Body, SnapshotPart};
 use super::{Halt, Node, Output, PeerMessage};
 use crate::api::{MemberId, Term};
@@ -235,7 +235,7 @@ impl Shard {
                 self.health.write_issued(now, write.id);
                 self.storage.write(write);
             }
-            Action::PreVoteWon => self.node.tell_steward(StewardEvent::PreVoteWon, out),
+            Action::PreVoteWon => self.node.tell_coordinator(CoordinatorEvent::PreVoteWon, out),
             Action::VoteRefusedForLongerLog { by } => self.bid.of(self.raft.term()).refused_by = Some(by),
             Action::Confirmed(round) => self.confirmed = (self.raft.term(), round),
             Action::NeedsSnapshot { to } => self.begin_transfer(now, to),

@@ -146,7 +146,7 @@ impl Run {
                 disk.power_loss();
             }
             disk.crash_after(self.rng.u64(..40));
-            match Harness::open(&mut disk, Limits::tiny()) {
+            match Harness::open(&mut disk, StorageLimits::tiny()) {
                 Ok(shard) => break shard,
                 Err(error) => assert!(disk.has_crashed(), "{error}"),
             }
@@ -189,7 +189,7 @@ fn crashes_anywhere_keep_every_durable_write_and_make_nothing_up() {
         println!("seed {seed}");
         let mut run = Run {
             rng: Rng::with_seed(seed),
-            shard: Harness::new(seed, Limits::tiny()),
+            shard: Harness::new(seed, StorageLimits::tiny()),
             logs: vec![Log::default()],
             durable: 0,
             term: 1,
@@ -218,11 +218,11 @@ fn a_shard_whose_creation_is_cut_short_does_not_exist_and_can_be_created_again()
         disk.crash_after(operations);
         let created = create(&mut disk);
         disk.power_loss();
-        if let Err(error) = Harness::open(&mut disk, Limits::tiny()) {
+        if let Err(error) = Harness::open(&mut disk, StorageLimits::tiny()) {
             assert_eq!((created.is_err(), error.fault), (true, Fault::Missing("the shard")));
             create(&mut disk).unwrap();
         }
-        let shard = Harness::open(&mut disk, Limits::tiny()).unwrap();
+        let shard = Harness::open(&mut disk, StorageLimits::tiny()).unwrap();
         assert_eq!((shard.recovered.base, shard.chunks), (id(1, 1), vec![vec![7; 5000]]));
         assert!(create(&mut disk).is_err(), "a shard is never overwritten");
     }

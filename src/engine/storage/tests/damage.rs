@@ -9,7 +9,7 @@ use crate::testing::storage_harness::*;
 
 /// A cleanly stopped shard with a checkpoint and several segments, all of them needed.
 fn stopped_shard() -> Harness {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.append(1..=3, 100);
     shard.checkpoint(id(1, 2), &[vec![1; 10_000], vec![2; 3000]]);
     shard.storage.release_replaced();
@@ -19,7 +19,7 @@ fn stopped_shard() -> Harness {
 }
 
 fn refusal(disk: &mut FakeDisk) -> StorageError {
-    Harness::open(disk, Limits::tiny()).err().expect("the shard is refused")
+    Harness::open(disk, StorageLimits::tiny()).err().expect("the shard is refused")
 }
 
 /// The offset and unpadded size of each frame in a file.
@@ -48,7 +48,7 @@ fn a_flipped_bit_in_any_frame_below_the_last_mark_is_named_by_file_and_offset() 
                 let mut disk = shard.disk.clone();
                 disk.flip_bit(&path, offset + within);
                 if is_last_mark {
-                    assert_eq!(Harness::open(&mut disk, Limits::tiny()).unwrap().recovered.entries.len(), 18);
+                    assert_eq!(Harness::open(&mut disk, StorageLimits::tiny()).unwrap().recovered.entries.len(), 18);
                     continue;
                 }
                 let error = refusal(&mut disk);
@@ -81,7 +81,7 @@ fn any_needed_file_that_is_missing_or_cut_short_is_noticed() {
                 Some(bytes) => disk.contents(&path).truncate(bytes),
                 None => disk.remove(&path).unwrap(),
             }
-            match Harness::open(&mut disk, Limits::tiny()) {
+            match Harness::open(&mut disk, StorageLimits::tiny()) {
                 Err(error) => assert!(matches!(error.fault, Fault::Missing(_) | Fault::Damaged(_)), "{error}"),
                 Ok(opened) => assert_eq!((frames(&contents).len(), opened.recovered.entries.len()), (0, 18), "{path}"),
             }
@@ -91,7 +91,7 @@ fn any_needed_file_that_is_missing_or_cut_short_is_noticed() {
 
 #[test]
 fn an_older_checkpoint_does_not_stand_in_for_a_missing_snapshot() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.checkpoint(id(2, 9), &[]);
     shard.write(2, Some(id(2, 9)), Vec::new(), 9);
     shard.settle();
@@ -105,7 +105,7 @@ fn a_partial_zeroed_or_garbled_tail_is_dropped_and_the_log_goes_on() {
     let tears: [fn(&mut [u8]); 3] =
         [|frame| frame[BLOCK_BYTES..].fill(0), |frame| frame[..512].fill(0), |frame| Rng::with_seed(1).fill(frame)];
     for tear in tears {
-        let mut shard = Harness::new(1, Limits::tiny());
+        let mut shard = Harness::new(1, StorageLimits::tiny());
         shard.append([1], 100);
         shard.append([2], 6000);
         let path = shard.paths_ending(".wal").remove(0);
@@ -121,7 +121,7 @@ fn a_partial_zeroed_or_garbled_tail_is_dropped_and_the_log_goes_on() {
 
 #[test]
 fn a_frame_of_an_earlier_generation_is_not_replayed_after_a_later_one() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.append([1], 100);
     let mut later = shard.after_power_loss().unwrap();
     later.append([2], 100);
@@ -133,7 +133,7 @@ fn a_frame_of_an_earlier_generation_is_not_replayed_after_a_later_one() {
 
 #[test]
 fn a_frame_that_lacks_the_shards_salt_is_not_a_frame() {
-    let (mut ours, mut other) = (Harness::new(1, Limits::tiny()), Harness::new(2, Limits::tiny()));
+    let (mut ours, mut other) = (Harness::new(1, StorageLimits::tiny()), Harness::new(2, StorageLimits::tiny()));
     other.append(1..=2, 100);
     let path = ours.paths_ending(".wal").remove(0);
     *ours.disk.contents(&path) = other.disk.contents(&path).clone();
@@ -142,7 +142,7 @@ fn a_frame_that_lacks_the_shards_salt_is_not_a_frame() {
 
 #[test]
 fn a_stale_manifest_is_refused_so_that_no_generation_is_reused() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     let mut later = shard.after_power_loss().unwrap();
     later.append([1], 100);
     let path = FileName::Manifest.path(SHARD);

@@ -12,7 +12,7 @@ fn log_requests(shard: &Harness) -> usize {
 
 #[test]
 fn a_write_leaves_at_once_and_those_behind_it_share_a_frame() {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     for index in 1..=5 {
         shard.write(1, None, vec![entry(id(1, index), 100)], 0);
         shard.poll();
@@ -25,7 +25,7 @@ fn a_write_leaves_at_once_and_those_behind_it_share_a_frame() {
 
 #[test]
 fn an_idle_log_writes_one_mark_and_then_nothing() {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     shard.append([1], 100);
     for _ in 0..3 {
         shard.now = shard.now + shard.limits.mark_delay;
@@ -36,7 +36,7 @@ fn an_idle_log_writes_one_mark_and_then_nothing() {
 
 #[test]
 fn an_entry_larger_than_many_segments_survives() {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     let entries = vec![entry(id(1, 1), 10), entry(id(1, 2), 24 << 20), entry(id(1, 3), 0)];
     shard.write(1, None, entries.clone(), 0);
     shard.settle();
@@ -45,7 +45,7 @@ fn an_entry_larger_than_many_segments_survives() {
 
 #[test]
 fn a_checkpoint_larger_than_one_read_survives() {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     let chunks: Vec<_> = [700_000, 0, 9 << 20, 5, 1 << 20].map(|bytes| entry(id(1, 1), bytes).data.to_vec()).into();
     shard.checkpoint(id(1, 1), &chunks);
     assert!(shard.after_power_loss().unwrap().chunks == chunks);
@@ -53,7 +53,7 @@ fn a_checkpoint_larger_than_one_read_survives() {
 
 /// How many bytes are zeroed beside each of 80 writes of `bytes`.
 fn zeroed_beside_writes_of(bytes: usize) -> Vec<u64> {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     let write = |index| {
         shard.write(1, None, vec![entry(id(1, index), bytes)], 0);
         let mut zeroed = 0;
@@ -73,7 +73,7 @@ fn zeroed_beside_writes_of(bytes: usize) -> Vec<u64> {
 fn segments_are_zeroed_step_by_step_ahead_of_small_frames() {
     let zeroed = zeroed_beside_writes_of(100);
     assert_eq!(zeroed.iter().sum::<u64>(), (256 + 1024) << 10, "the first two segments are full, and have successors");
-    assert!(zeroed.iter().all(|bytes| *bytes <= Limits::default().prepare_step_bytes), "{zeroed:?}");
+    assert!(zeroed.iter().all(|bytes| *bytes <= StorageLimits::default().prepare_step_bytes), "{zeroed:?}");
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn large_frames_go_into_segments_that_are_hardly_zeroed() {
 
 #[test]
 fn segments_are_recycled_so_disk_use_levels_off_and_their_former_life_stays_dead() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     let mut used = Vec::new();
     for round in 0..12 {
         shard.append(round * 16 + 1..=round * 16 + 16, 100);
@@ -103,7 +103,7 @@ fn segments_are_recycled_so_disk_use_levels_off_and_their_former_life_stays_dead
 
 #[test]
 fn a_replaced_checkpoint_and_its_log_stay_until_released() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.append(1..=30, 100);
     shard.checkpoint(id(1, 20), &[b"old".to_vec()]);
     shard.storage.release_replaced();
@@ -129,7 +129,7 @@ fn a_replaced_checkpoint_and_its_log_stay_until_released() {
 
 #[test]
 fn a_conflicting_tail_stays_dropped_after_a_crash_between_a_snapshot_and_its_reset() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.append(1..=2, 100);
     shard.write(1, None, (3..=9).map(|index| entry(id(1, index), 100)).collect(), 2);
     shard.checkpoint(id(2, 5), &[]);
@@ -144,7 +144,7 @@ fn a_conflicting_tail_stays_dropped_after_a_crash_between_a_snapshot_and_its_res
 
 #[test]
 fn a_second_snapshot_may_overtake_one_being_written() {
-    let mut shard = Harness::new(1, Limits::tiny());
+    let mut shard = Harness::new(1, StorageLimits::tiny());
     shard.storage.begin_checkpoint(id(1, 5));
     shard.storage.push_chunk(vec![1; 20_000].into());
     assert!(!shard.storage.wants_chunk());
@@ -158,17 +158,17 @@ fn a_second_snapshot_may_overtake_one_being_written() {
 #[test]
 fn what_a_killed_process_left_unsynced_is_durable_once_recovered() {
     for seed in 0..20 {
-        let mut shard = Harness::new(seed, Limits::tiny());
+        let mut shard = Harness::new(seed, StorageLimits::tiny());
         shard.write(1, None, vec![entry(id(1, 1), 6000)], 0);
         shard.poll();
-        let shard = Harness::open(&mut shard.killed(), Limits::tiny()).unwrap();
+        let shard = Harness::open(&mut shard.killed(), StorageLimits::tiny()).unwrap();
         assert_eq!(shard.after_power_loss().unwrap().recovered, shard.recovered);
     }
 }
 
 #[test]
 fn after_a_failed_sync_nothing_is_acknowledged_or_retried() {
-    let mut shard = Harness::new(1, Limits::default());
+    let mut shard = Harness::new(1, StorageLimits::default());
     shard.append([1], 100);
     shard.events.clear();
     shard.disk.fail_after(1);
@@ -183,7 +183,7 @@ fn after_a_failed_sync_nothing_is_acknowledged_or_retried() {
 #[test]
 fn a_full_disk_stops_the_shard_with_its_log_intact() {
     for is_checkpoint in [false, true] {
-        let mut shard = Harness::new(1, Limits::tiny());
+        let mut shard = Harness::new(1, StorageLimits::tiny());
         shard.append(1..=20, 100);
         shard.disk.set_capacity(Some(shard.disk.used_bytes() + 10_000));
         if is_checkpoint {

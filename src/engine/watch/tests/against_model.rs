@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::api::{Error, Event, LeaseId, Revision, WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse};
 use crate::engine::mvcc::{Replica, validate};
 use crate::engine::types::Moment;
-use crate::engine::watch::{Hub, Limits, SharedEvent, StreamId};
+use crate::engine::watch::{Hub, SharedEvent, StreamId, WatchLimits};
 use crate::testing::fixture::{Generator, Store, lease_exists};
 use crate::testing::model::Model;
 
@@ -277,7 +277,7 @@ fn every_watch_gets_the_events_of_the_model_once_and_in_order() {
     let mut coverage = Coverage::default();
     for seed in 0..48 {
         println!("seed {seed}");
-        let limits = if seed % 4 == 0 { Limits::default() } else { Limits::tiny() };
+        let limits = if seed % 4 == 0 { WatchLimits::default() } else { WatchLimits::tiny() };
         let mut hub = Hub::new(limits, seed);
         let clients = (0..3).map(|_| Client::open(&mut hub)).collect();
         let mut world = World {

@@ -8,8 +8,8 @@ use itertools::Itertools;
 
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchNotice, WatchRequest};
 use crate::engine::types::Moment;
-use crate::engine::watch::outbox::Response;
-use crate::engine::watch::{Encoding, Hub, Limits, StreamId};
+use crate::engine::watch::queue::Response;
+use crate::engine::watch::{Encoding, Hub, StreamId, WatchLimits};
 use crate::testing::fixture::{Store, delete, put, txn};
 
 struct Rig {
@@ -44,7 +44,7 @@ fn revisions(responses: &[Response]) -> Vec<i64> {
 }
 
 impl Rig {
-    fn new(limits: Limits) -> Self {
+    fn new(limits: WatchLimits) -> Self {
         let mut hub = Hub::new(limits, 1);
         Self { store: Store::new(3), stream: hub.open(), hub, now: Moment(0) }
     }
@@ -80,7 +80,7 @@ impl Rig {
 
 #[test]
 fn ids_skip_those_in_use_and_a_refusal_leaves_the_stream_alive() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     for id in [1, 0, 0, 2] {
         rig.watch(WatchCreate { id: WatchId(id), ..from(Span::key("k"), 0) });
     }
@@ -107,7 +107,7 @@ fn ids_skip_those_in_use_and_a_refusal_leaves_the_stream_alive() {
 
 #[test]
 fn a_revision_comes_in_operation_order_and_a_delete_in_key_order() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     rig.store.run(txn(["c", "a", "b"].map(|key| put(key, "old"))));
     rig.watch(WatchCreate { prev_kv: true, ..from(Span::from_key(""), 0) });
     rig.store.run(txn([put("z", "1"), put("b", "2"), delete(Span::from_key("a")), put("c", "3")]));
@@ -116,7 +116,7 @@ fn a_revision_comes_in_operation_order_and_a_delete_in_key_order() {
 
 #[test]
 fn a_watch_from_the_compacted_revision_gets_its_delete_and_one_from_below_is_told() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     let [_, deleted, _] = [put("k", "1"), delete(Span::key("k")), put("k", "2")].map(|op| rig.store.run(op));
     rig.store.compact(deleted);
     rig.watch(WatchCreate { prev_kv: true, ..from(Span::key("k"), 3) });
@@ -128,7 +128,7 @@ fn a_watch_from_the_compacted_revision_gets_its_delete_and_one_from_below_is_tol
 #[test]
 fn a_delete_at_the_mark_survives_a_restart_at_any_stage_of_discarding() {
     for budget in 0..4 {
-        let mut rig = Rig::new(Limits::default());
+        let mut rig = Rig::new(WatchLimits::default());
         let [_, _, deleted] = [put("k", "1"), put("k", "2"), delete(Span::key("k"))].map(|op| rig.store.run(op));
         rig.store.compacted = deleted;
         for partition in &mut rig.store.partitions {
@@ -142,7 +142,7 @@ fn a_delete_at_the_mark_survives_a_restart_at_any_stage_of_discarding() {
 
 #[test]
 fn a_compaction_that_overtakes_the_pump_costs_a_live_watch_nothing() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     rig.watch(WatchCreate { prev_kv: true, ..from(Span::key("k"), 0) });
     rig.store.run(put("k", "1"));
     rig.store.compacted = rig.store.run(put("k", "2"));
@@ -151,7 +151,7 @@ fn a_compaction_that_overtakes_the_pump_costs_a_live_watch_nothing() {
 
 #[test]
 fn a_notice_never_overtakes_an_event_of_a_slow_reader() {
-    let mut rig = Rig::new(Limits::tiny());
+    let mut rig = Rig::new(WatchLimits::tiny());
     rig.watch(from(Span::all(), 0));
     let mut responses = Vec::new();
     for number in 0..300 {
@@ -170,7 +170,7 @@ fn a_notice_never_overtakes_an_event_of_a_slow_reader() {
 
 #[test]
 fn a_quiet_watch_from_the_past_gets_a_notice_of_the_present() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     rig.send(WatchRequest::Progress);
     for _ in 0..9 {
         rig.store.run(put("other", ""));
@@ -182,7 +182,7 @@ fn a_quiet_watch_from_the_past_gets_a_notice_of_the_present() {
 
 #[test]
 fn the_timer_notifies_only_watches_that_asked_and_had_no_event() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     for (key, progress_notify, start) in [("busy", true, 0), ("quiet", true, 0), ("quiet", false, 0), ("k", true, 99)] {
         rig.watch(WatchCreate { progress_notify, ..from(Span::key(key), start) });
     }
@@ -197,7 +197,7 @@ fn the_timer_notifies_only_watches_that_asked_and_had_no_event() {
 
 #[test]
 fn a_snapshot_repeats_nothing_and_skips_nothing_silently() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     rig.watch(from(Span::key("k"), 0));
     rig.store.run(put("k", "1"));
     rig.expect(["0: Created at 1", "0: k=1@2"]);
@@ -213,7 +213,7 @@ fn a_snapshot_repeats_nothing_and_skips_nothing_silently() {
 
 #[test]
 fn a_future_watch_hears_nothing_before_its_start_even_across_a_snapshot() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     rig.watch(from(Span::key("k"), 6));
     let [.., mark] = ["1", "2", "3"].map(|value| rig.store.run(put("k", value)));
     rig.store.compact(mark);
@@ -228,7 +228,7 @@ fn a_future_watch_hears_nothing_before_its_start_even_across_a_snapshot() {
 
 #[test]
 fn catching_up_takes_small_steps_and_bounded_memory() {
-    let mut rig = Rig::new(Limits { stream_buffer_bytes_max: 100_000, step_work: 100, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { stream_buffer_bytes_max: 100_000, step_work: 100, ..WatchLimits::default() });
     for number in 0..20_000 {
         rig.store.run(put(format!("{}", number % 500), ""));
     }
@@ -244,7 +244,7 @@ fn catching_up_takes_small_steps_and_bounded_memory() {
 
 #[test]
 fn a_watch_half_a_million_revisions_behind_catches_up_in_steps_between_which_writes_go_on() {
-    let limits = Limits::default();
+    let limits = WatchLimits::default();
     let mut rig = Rig::new(limits.clone());
     for number in 0..500_000 {
         rig.store.run(put(format!("{}", number % 8), ""));
@@ -266,7 +266,7 @@ fn a_watch_half_a_million_revisions_behind_catches_up_in_steps_between_which_wri
 
 #[test]
 fn a_watch_from_a_revision_that_the_feed_has_half_read_gets_all_of_it() {
-    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { step_work: 3, ..WatchLimits::default() });
     rig.watch(from(Span::key("idle"), 0));
     rig.store.run(txn((0..30).map(|number| put(format!("{number}"), ""))));
     assert!(rig.pump());
@@ -276,7 +276,7 @@ fn a_watch_from_a_revision_that_the_feed_has_half_read_gets_all_of_it() {
 
 #[test]
 fn a_watch_canceled_inside_a_revision_leaves_nothing_to_the_next() {
-    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { step_work: 3, ..WatchLimits::default() });
     rig.store.run(txn((0..30).map(|number| put(format!("{number}"), ""))));
     rig.watch(from(Span::all(), 2));
     assert!(rig.pump());
@@ -287,7 +287,7 @@ fn a_watch_canceled_inside_a_revision_leaves_nothing_to_the_next() {
 
 #[test]
 fn a_notice_is_never_below_an_event_that_came_by_catching_up_ahead_of_the_feed() {
-    let mut rig = Rig::new(Limits { step_work: 3, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { step_work: 3, ..WatchLimits::default() });
     rig.watch(from(Span::key("idle"), 0));
     rig.watch(from(Span::key("k"), 1));
     rig.send(WatchRequest::Progress);
@@ -300,7 +300,7 @@ fn a_notice_is_never_below_an_event_that_came_by_catching_up_ahead_of_the_feed()
 
 #[test]
 fn a_narrow_watch_catches_up_without_reading_the_changes_of_other_keys() {
-    let mut rig = Rig::new(Limits { step_work: 100, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { step_work: 100, ..WatchLimits::default() });
     for number in 2..5000 {
         rig.store.run(put(if number == 2500 { "a/1" } else { "b" }, ""));
     }
@@ -311,7 +311,7 @@ fn a_narrow_watch_catches_up_without_reading_the_changes_of_other_keys() {
 
 #[test]
 fn a_stream_that_is_not_read_stops_growing_and_holds_no_other_back() {
-    let mut rig = Rig::new(Limits::tiny());
+    let mut rig = Rig::new(WatchLimits::tiny());
     rig.watch(from(Span::key("k"), 0));
     let stalled = std::mem::replace(&mut rig.stream, rig.hub.open());
     rig.watch(from(Span::key("k"), 0));
@@ -319,7 +319,7 @@ fn a_stream_that_is_not_read_stops_growing_and_holds_no_other_back() {
         rig.store.run(put("k", ""));
         assert_eq!(revisions(&rig.drain()), [revision]);
     }
-    assert!(rig.hub.buffered_bytes() < Limits::tiny().stream_buffer_bytes_max);
+    assert!(rig.hub.buffered_bytes() < WatchLimits::tiny().stream_buffer_bytes_max);
     rig.store.compact(Revision(500));
     rig.stream = stalled;
     let responses = rig.drain();
@@ -330,7 +330,7 @@ fn a_stream_that_is_not_read_stops_growing_and_holds_no_other_back() {
 
 #[test]
 fn only_a_watch_that_asked_gets_a_large_revision_in_fragments() {
-    let mut rig = Rig::new(Limits { fragment_bytes: 300, ..Limits::default() });
+    let mut rig = Rig::new(WatchLimits { fragment_bytes: 300, ..WatchLimits::default() });
     rig.watch(WatchCreate { fragment: true, ..from(Span::all(), 0) });
     rig.watch(from(Span::all(), 0));
     rig.drain();
@@ -341,7 +341,7 @@ fn only_a_watch_that_asked_gets_a_large_revision_in_fragments() {
 
 #[test]
 fn an_event_is_encoded_once_for_all_its_watchers() {
-    let mut rig = Rig::new(Limits::default());
+    let mut rig = Rig::new(WatchLimits::default());
     for span in [Span::key("k"), Span::key("k"), Span::prefix("k"), Span::all()] {
         rig.watch(from(span, 0));
     }
@@ -362,7 +362,8 @@ fn an_event_is_encoded_once_for_all_its_watchers() {
 
 #[test]
 fn watches_past_a_limit_are_refused_and_unread_answers_stop_growing() {
-    let mut rig = Rig::new(Limits { watches_per_stream_max: 2, hub_watch_bytes_max: 2000, ..Limits::default() });
+    let mut rig =
+        Rig::new(WatchLimits { watches_per_stream_max: 2, hub_watch_bytes_max: 2000, ..WatchLimits::default() });
     for key in ["a", &"long".repeat(400), "b", "c"] {
         rig.watch(from(Span::key(key.to_owned()), 0));
     }

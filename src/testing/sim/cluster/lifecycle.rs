@@ -53,7 +53,7 @@ impl Cluster {
         }
         let executor = |(index, shards)| Executor {
             core: Core::new(node.clone(), index, shards, now, self.rng.u64(..)),
-            hub: Hub::new(watch::Limits::tiny(), self.rng.u64(..)),
+            hub: Hub::new(watch::WatchLimits::tiny(), self.rng.u64(..)),
             poll_at: Moment(u64::MAX),
             busy_polls: 0,
             paused_until: Moment(0),

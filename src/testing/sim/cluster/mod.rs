@@ -29,7 +29,7 @@ use super::coverage::{Coverage, Path};
 use super::disk::FakeDisk;
 use super::network::Network;
 use crate::api::{Error, Member, MemberId, Outcome, Term};
-use crate::engine::node::{self, Call, ClientId, Halt, Image, Limits, Node, Settings, Ticket};
+use crate::engine::node::{self, Call, ClientId, Halt, Image, Node, NodeLimits, Settings, Ticket};
 use crate::engine::types::Moment;
 
 /// What a cluster is made of.
@@ -57,7 +57,7 @@ impl Setup {
             nodes: 3,
             shards: 4,
             cores_max: 3,
-            settings: Settings { limits: Limits::tiny(), ..Settings::default() },
+            settings: Settings { limits: NodeLimits::tiny(), ..Settings::default() },
             tick: Duration::from_millis(10),
             poll_latency: Duration::from_micros(50),
             network_latency: Duration::from_micros(300),

@@ -25,16 +25,16 @@ const STACK_BYTES: usize = 16 << 20;
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Does its jobs in the order given.
-pub(super) struct Scribe {
+pub(super) struct OffloadThread {
     jobs: Sender<Job>,
     finished: Arc<AtomicU64>,
 }
 
-impl Scribe {
+impl OffloadThread {
     pub fn start(node: Arc<Node>, core: usize) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
-        let scribe = Self { jobs, finished: Arc::default() };
-        let finished = scribe.finished.clone();
+        let offload = Self { jobs, finished: Arc::default() };
+        let finished = offload.finished.clone();
         let run = move || {
             for job in queue {
                 job();
@@ -42,8 +42,8 @@ impl Scribe {
                 node.wake(core);
             }
         };
-        std::thread::Builder::new().name(format!("scribe-{core}")).stack_size(STACK_BYTES).spawn(run)?;
-        Ok(scribe)
+        std::thread::Builder::new().name(format!("offload-{core}")).stack_size(STACK_BYTES).spawn(run)?;
+        Ok(offload)
     }
 }
 
@@ -58,7 +58,7 @@ pub(super) struct Commissions {
     busy: RefCell<HashMap<ClientId, Vec<Waker>>>,
 }
 
-/// A client's right to have work with the scribe.
+/// A client's right to have work with the offload thread.
 struct Seat<'a>(&'a Commissions, ClientId);
 
 impl Commissions {
@@ -86,7 +86,7 @@ impl Service {
     /// Runs `work` off this core, once the client has collected the result of its earlier work. Dropping the future
     /// skips work that has not begun.
     pub async fn off_core<T: Send + 'static>(self: Rc<Self>, work: impl FnOnce(&Shared) -> T + Send + 'static) -> T {
-        let (commissions, client) = (&self.commissions, self.turns.client());
+        let (commissions, client) = (&self.commissions, self.scheduler.client());
         let _seat = poll_fn(|context| commissions.poll_seat(client, context)).await;
         let (shared, (sender, mut receiver)) = (self.shared.clone(), oneshot::channel());
         let job = move || {
@@ -94,16 +94,19 @@ impl Service {
                 sender.send(work(&shared)).ok();
             }
         };
-        self.shared.scribes[self.index].jobs.send(Box::new(job)).expect("a scribe lives as long as its service");
+        self.shared.offload_threads[self.index]
+            .jobs
+            .send(Box::new(job))
+            .expect("an offload thread lives as long as its service");
         commissions.given.update(|given| given + 1);
         commissions.waiters.until(commissions.given.get()).await;
         receiver.try_recv().ok().flatten().expect("a finished job has sent its result")
     }
 
-    /// Wakes those whose work is done. True if long ranges are to wait for the scribe. They never wait for work
+    /// Wakes those whose work is done. True if long ranges are to wait for the offload thread. They never wait for work
     /// that came later, or a steady flow of it would shut them out.
-    pub(super) fn collect_from_scribe(&self) -> bool {
-        let finished = self.shared.scribes[self.index].finished.load(Ordering::Acquire);
+    pub(super) fn collect_offloaded(&self) -> bool {
+        let finished = self.shared.offload_threads[self.index].finished.load(Ordering::Acquire);
         self.commissions.waiters.advance(finished);
         let is_behind = self.commissions.given_then.get() >= finished + BACKLOG_MAX;
         if !is_behind {

@@ -8,7 +8,7 @@ use std::sync::atomic::fence;
 use super::Node;
 use super::epoch::Epoch;
 use super::mail::Outbox;
-use super::slot::Gate;
+use super::shard_state::Policy;
 use crate::api::{Member, Revision};
 use crate::engine::auth::AuthState;
 use crate::engine::meta::{Meta, MetaChange};
@@ -17,7 +17,7 @@ use crate::engine::order::{Notice, Notices, PositionCell};
 use crate::engine::types::{LogIndex, Position, Seq, ShardId};
 
 #[derive(Default)]
-pub(super) struct Exposure {
+pub(super) struct Visibility {
     /// A frontier that some primary published, and up to which every local shard holds every record.
     position: Position,
     /// As of `position`, or of the meta shard's checkpoint if that is later.
@@ -50,7 +50,7 @@ pub(super) struct Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let pins = &mut self.node.exposure.lock().pins;
+        let pins = &mut self.node.visibility.lock().pins;
         let count = pins.get_mut(&self.revision).expect("a pin is counted");
         *count -= 1;
         if *count == 0 {
@@ -66,18 +66,18 @@ impl Node {
     }
 
     pub fn meta(&self) -> Meta {
-        self.exposure.lock().meta.clone()
+        self.visibility.lock().meta.clone()
     }
 
-    pub(super) fn gate(&self) -> Gate {
-        Gate::of(&self.exposure.lock().meta)
+    pub(super) fn policy(&self) -> Policy {
+        Policy::of(&self.visibility.lock().meta)
     }
 
     /// The users and roles as of the end of the applied log. A node that has just started knows no better.
     pub(super) fn staged_auth(&self) -> AuthState {
-        let exposure = self.exposure.lock();
-        let mut auth = exposure.meta.auth.clone();
-        for (_, change) in &exposure.unexposed {
+        let visibility = self.visibility.lock();
+        let mut auth = visibility.meta.auth.clone();
+        for (_, change) in &visibility.unexposed {
             if let MetaChange::Auth(change) = change {
                 auth.apply(change);
             }
@@ -86,115 +86,115 @@ impl Node {
     }
 
     pub(super) fn leases_size_bytes(&self) -> u64 {
-        self.exposure.lock().meta.leases.size_bytes()
+        self.visibility.lock().meta.leases.size_bytes()
     }
 
     pub(super) fn exposed_meta(&self) -> (Position, Meta) {
-        let exposure = self.exposure.lock();
-        (exposure.position, exposure.meta.clone())
+        let visibility = self.visibility.lock();
+        (visibility.position, visibility.meta.clone())
     }
 
     /// Every member that some group may count. A group can be ahead of the exposed list, so additions count at once.
     pub(super) fn reachable_members(&self) -> Vec<Member> {
-        let exposure = self.exposure.lock();
-        let added = exposure.unexposed.iter().filter_map(|(_, change)| match change {
+        let visibility = self.visibility.lock();
+        let added = visibility.unexposed.iter().filter_map(|(_, change)| match change {
             MetaChange::PutMember(member) => Some(member),
             _ => None,
         });
-        let members = exposure.meta.members.iter().chain(exposure.meta.members.departing()).chain(added);
+        let members = visibility.meta.members.iter().chain(visibility.meta.members.departing()).chain(added);
         members.map(|member| (member.id, member)).collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
 
     pub fn pin(self: &Arc<Self>) -> Option<Pinned> {
-        let mut exposure = self.exposure.lock();
+        let mut visibility = self.visibility.lock();
         let position = self.served()?;
-        let meta = exposure.meta.clone();
-        *exposure.pins.entry(meta.compacted).or_default() += 1;
+        let meta = visibility.meta.clone();
+        *visibility.pins.entry(meta.compacted).or_default() += 1;
         Some(Pinned { position, _pin: Pin { node: self.clone(), revision: meta.compacted }, meta })
     }
 
     pub(super) fn pin_revision(self: &Arc<Self>, revision: Revision) -> Pin {
-        *self.exposure.lock().pins.entry(revision).or_default() += 1;
+        *self.visibility.lock().pins.entry(revision).or_default() += 1;
         Pin { node: self.clone(), revision }
     }
 
     /// History below this is compacted as of the exposed position, and no reader or watcher needs it.
     pub(super) fn discardable(&self) -> Option<Revision> {
-        let exposure = self.exposure.lock();
+        let visibility = self.visibility.lock();
         self.served()?;
         let followed = self.cores.iter().map(|core| Revision(core.followed.load(Acquire)));
-        followed.chain(exposure.pins.keys().next().copied()).chain([exposure.meta.compacted]).min()
+        followed.chain(visibility.pins.keys().next().copied()).chain([visibility.meta.compacted]).min()
     }
 
     /// The meta shard has applied a change, which shows once its `seq` is exposed.
     pub(super) fn stage_meta(&self, seq: Seq, change: MetaChange) {
         let adds_member = matches!(change, MetaChange::PutMember(_));
-        self.exposure.lock().unexposed.push_back((seq, change));
+        self.visibility.lock().unexposed.push_back((seq, change));
         if adds_member {
-            self.gate_version.bump();
+            self.policy_version.bump();
         }
     }
 
     pub(super) fn unstage_meta_above(&self, kept: Seq) {
-        let unexposed = &mut self.exposure.lock().unexposed;
+        let unexposed = &mut self.visibility.lock().unexposed;
         unexposed.truncate(unexposed.partition_point(|(seq, _)| *seq <= kept));
     }
 
     /// A shard is about to be replaced by a checkpoint of `position`. The meta shard's comes with `meta`.
     pub(super) fn rebase(&self, position: Position, meta: Option<Meta>) {
-        let mut exposure = self.exposure.lock();
-        exposure.floor = exposure.floor.max(position);
-        self.update_serving(&exposure);
+        let mut visibility = self.visibility.lock();
+        visibility.floor = visibility.floor.max(position);
+        self.update_serving(&visibility);
         if let Some(meta) = meta {
-            exposure.meta = meta;
-            exposure.unexposed.clear();
-            self.gate_version.bump();
+            visibility.meta = meta;
+            visibility.unexposed.clear();
+            self.policy_version.bump();
         }
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {
-        self.exposure.lock().is_withdrawn
+        self.visibility.lock().is_withdrawn
     }
 
     /// The node serves no reads, and never leads, for the rest of this life. True the first time.
     pub(super) fn withdraw(&self) -> bool {
-        let mut exposure = self.exposure.lock();
-        let was_withdrawn = std::mem::replace(&mut exposure.is_withdrawn, true);
-        self.update_serving(&exposure);
+        let mut visibility = self.visibility.lock();
+        let was_withdrawn = std::mem::replace(&mut visibility.is_withdrawn, true);
+        self.update_serving(&visibility);
         !was_withdrawn
     }
 
     /// The exposed position has reached a frontier that a quorum confirmed.
     pub(super) fn mark_confirmed(&self, out: &mut Outbox) {
         if !self.is_serving.load(Acquire) {
-            let mut exposure = self.exposure.lock();
-            exposure.is_confirmed = true;
-            self.update_serving(&exposure);
+            let mut visibility = self.visibility.lock();
+            visibility.is_confirmed = true;
+            self.update_serving(&visibility);
             out.wake_all();
         }
     }
 
-    fn update_serving(&self, exposure: &Exposure) {
-        let is_serving = exposure.is_confirmed && exposure.position >= exposure.floor && !exposure.is_withdrawn;
+    fn update_serving(&self, visibility: &Visibility) {
+        let is_serving = visibility.is_confirmed && visibility.position >= visibility.floor && !visibility.is_withdrawn;
         if self.is_serving.load(Acquire) != is_serving {
             self.is_serving.store(is_serving, Release);
         }
     }
 
-    fn expose(&self, exposure: &mut Exposure, position: Position) {
-        if position <= exposure.position {
+    fn expose(&self, visibility: &mut Visibility, position: Position) {
+        if position <= visibility.position {
             return;
         }
-        exposure.position = position;
-        while let Some((_, change)) = exposure.unexposed.pop_front_if(|(seq, _)| *seq <= position.seq) {
-            exposure.meta.apply(&change);
+        visibility.position = position;
+        while let Some((_, change)) = visibility.unexposed.pop_front_if(|(seq, _)| *seq <= position.seq) {
+            visibility.meta.apply(&change);
             if !change.is_about_leases() {
-                self.gate_version.bump();
+                self.policy_version.bump();
             }
         }
-        // After the gate's version, so that whoever reads at this position checks against its permissions.
+        // After the policy's version, so that whoever reads at this position checks against its permissions.
         self.exposed.store(position);
-        self.update_serving(exposure);
+        self.update_serving(visibility);
     }
 
     fn wake_waiting_cores(&self, position: Position, out: &mut Outbox) {
@@ -215,23 +215,23 @@ impl Node {
 
     /// `Begin` is applied in every group, so the cut is a frontier. Returns the state that the epoch starts from.
     pub(super) fn expose_cut(&self, cut: Position) -> Meta {
-        let mut exposure = self.exposure.lock();
-        self.expose(&mut exposure, cut);
+        let mut visibility = self.visibility.lock();
+        self.expose(&mut visibility, cut);
         // A quorum took `Begin` in this life of the process, so the cut is not behind anything shown in an earlier one.
-        exposure.is_confirmed = true;
-        self.update_serving(&exposure);
-        exposure.meta.clone()
+        visibility.is_confirmed = true;
+        self.update_serving(&visibility);
+        visibility.meta.clone()
     }
 
     /// Moves the primary's frontier as far as the shards' bounds allow. True if it moved.
     pub(super) fn advance_frontier(&self, epoch: &Epoch, out: &mut Outbox) -> bool {
         let committed = epoch.sequencer.committed();
         {
-            let mut exposure = self.exposure.lock();
+            let mut visibility = self.visibility.lock();
             if epoch.is_ended() || committed <= epoch.frontier() {
                 return false;
             }
-            self.expose(&mut exposure, committed);
+            self.expose(&mut visibility, committed);
             epoch.set_frontier(committed);
         }
         self.wake_waiting_cores(committed, out);
@@ -240,7 +240,7 @@ impl Node {
 
     /// Covers everything that any core has shown, which [`Epoch::notice`] may not: a frontier is exposed first.
     pub(super) fn covering_notice(&self, epoch: &Epoch) -> Notice {
-        let _no_frontier_is_being_published = self.exposure.lock();
+        let _no_frontier_is_being_published = self.visibility.lock();
         epoch.notice()
     }
 
@@ -253,21 +253,21 @@ impl Node {
                 out.wake(self.identity.owner_of(shard));
             }
         }
-        self.exposure.lock().notices.push(notice);
+        self.visibility.lock().notices.push(notice);
         self.notices_version.bump();
         self.expose_reached(out);
     }
 
     pub(super) fn newest_notice(&self) -> Option<Notice> {
-        self.exposure.lock().notices.newest().cloned()
+        self.visibility.lock().notices.newest().cloned()
     }
 
     /// Exposes the highest noticed frontier that every shard has applied.
     pub(super) fn expose_reached(&self, out: &mut Outbox) {
-        let mut exposure = self.exposure.lock();
-        if let Some(frontier) = exposure.notices.take_reached(|shard| self.applied(ShardId(shard as u8))) {
-            self.expose(&mut exposure, frontier);
-            drop(exposure);
+        let mut visibility = self.visibility.lock();
+        if let Some(frontier) = visibility.notices.take_reached(|shard| self.applied(ShardId(shard as u8))) {
+            self.expose(&mut visibility, frontier);
+            drop(visibility);
             self.wake_waiting_cores(frontier, out);
         }
     }
@@ -287,7 +287,7 @@ impl Replica for Node {
     }
 
     fn compacted(&self) -> Revision {
-        self.exposure.lock().meta.compacted
+        self.visibility.lock().meta.compacted
     }
 
     fn inspect(&self, shard: ShardId, visit: &mut dyn FnMut(&Partition)) {

@@ -1,6 +1,6 @@
 //! Writes to keys, and compaction.
 
-use super::{Numbering, Turn};
+use super::{Evaluator, Numbering};
 use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
 use crate::engine::meta::MetaChange;
 use crate::engine::mvcc::{self, Lent};
@@ -12,7 +12,7 @@ struct Context<'a, 'b> {
 }
 
 impl mvcc::Context for Context<'_, '_> {
-    /// The answer holds until the turn ends, because a revoke needs the shards that it has borrowed.
+    /// The answer holds until the evaluator ends, because a revoke needs the shards that it has borrowed.
     fn lease_exists(&self, lease: LeaseId) -> bool {
         self.numbering.epoch.newest.read().meta.leases.get(lease).is_some()
     }
@@ -30,13 +30,13 @@ impl mvcc::Context for Context<'_, '_> {
     }
 }
 
-impl Turn<'_> {
+impl Evaluator<'_> {
     pub(super) fn run_op(&mut self, op: &Op) -> Result<OpResult, Error> {
-        self.gate().check_sound()?;
+        self.policy().check_sound()?;
         if op.may_store() {
             self.check_space()?;
         }
-        let mut context = Context { compacted: self.gate().compacted, numbering: &mut self.numbering };
+        let mut context = Context { compacted: self.policy().compacted, numbering: &mut self.numbering };
         let mut lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
         mvcc::evaluate(op, &mut lent, &mut context, self.effects)
     }
@@ -45,7 +45,7 @@ impl Turn<'_> {
         match op {
             Op::Delete(delete) if !delete.span.is_single_key() => {
                 let count = Op::Range(Range { span: delete.span.clone(), count_only: true, ..Range::default() });
-                let (present, compacted) = (self.epoch.sequencer.newest().revision, self.gate().compacted);
+                let (present, compacted) = (self.epoch.sequencer.newest().revision, self.policy().compacted);
                 let lent =
                     Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
                 match mvcc::read(&count, &lent, present, compacted) {
@@ -59,8 +59,8 @@ impl Turn<'_> {
     }
 
     pub(super) fn compact(&mut self, revision: Revision) -> Result<Response, Error> {
-        self.gate().check_sound()?;
-        let compacted = self.gate().compacted;
+        self.policy().check_sound()?;
+        let compacted = self.policy().compacted;
         // As in etcd, revision 0 may be compacted until another has been. That changes nothing.
         if revision < compacted || (revision == compacted && compacted >= Revision::FIRST) {
             return Err(Error::Compacted);

@@ -1,6 +1,6 @@
 //! The client's decisions, with no socket, clock or thread: what to send where, what to retry, and when to give up.
 //!
-//! A driver dials what [`Core::poll_dial`] names, moves bytes, and calls [`Core::handle_tick`] on time. Every call,
+//! A driver dials what [`Dispatcher::poll_dial`] names, moves bytes, and calls [`Dispatcher::handle_tick`] on time. Every call,
 //! stream and timer is a job, which is queued, on one connection, waiting for its retry, or finished.
 
 mod job;
@@ -31,11 +31,11 @@ const DEADLINE_GRAIN: Duration = Duration::from_millis(5);
 /// Stands in for a timeout that is too long to add to the time.
 const TIMEOUT_MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
 
-/// A job's place, which is its owner's until [`Core::release`].
+/// A job's place, which is its owner's until [`Dispatcher::release`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct JobKey(usize);
 
-pub(super) struct Core {
+pub(super) struct Dispatcher {
     config: Config,
     now: Instant,
     jobs: Slab<Job>,
@@ -52,7 +52,7 @@ pub(super) struct Core {
     /// The highest revision that any server has shown.
     revision: Revision,
     stopped: bool,
-    /// The owners of jobs that have news. They are woken outside the lock that guards the core.
+    /// The owners of jobs that have news. They are woken outside the lock that guards the dispatcher.
     pub(super) woken: Vec<Waker>,
 }
 
@@ -65,7 +65,7 @@ fn backoff(spent: Duration) -> Duration {
     (spent / 32).clamp(Duration::from_millis(2), Duration::from_millis(500))
 }
 
-impl Core {
+impl Dispatcher {
     /// `session` must be random.
     pub fn new(config: Config, session: u64, now: Instant) -> Self {
         Self {

@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Errand, Stage, Steward};
+use super::{Coordinator, Errand, Stage};
 use crate::api::{Alarm, AlarmKind, AlarmRequest, AuthRequest, Member, MemberId, Request, Revision};
 use crate::engine::meta::MetaChange;
 use crate::engine::node::AutoCompaction;
 use crate::engine::node::epoch::Epoch;
+use crate::engine::node::evaluate::Evaluator;
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::Note;
+use crate::engine::node::shard_state::Policy;
 use crate::engine::node::shared::SharedShard;
-use crate::engine::node::slot::Gate;
-use crate::engine::node::turn::Turn;
 use crate::engine::types::{Moment, ShardId, ShardSet};
 
 /// At one step a tick, 400,000 leases a second.
@@ -32,8 +32,8 @@ pub(super) struct Chores {
     farewells: u32,
 }
 
-impl Steward {
-    pub(super) fn do_chores(&mut self, now: Moment, gate: &Gate, out: &mut Outbox, errands: &mut Vec<Errand>) {
+impl Coordinator {
+    pub(super) fn do_chores(&mut self, now: Moment, policy: &Policy, out: &mut Outbox, errands: &mut Vec<Errand>) {
         self.node.measure();
         let Some(primary) = self.primary else { return };
         let Some(present) = self.node.served() else { return errands.push(Errand::Confirm) };
@@ -45,15 +45,15 @@ impl Steward {
         }
         self.chores.next_round = now + self.node.settings.heartbeat;
 
-        if gate.auth.needs_signing_key() {
-            self.write(now, out, |gate| {
-                let auth = Some(&gate.auth).filter(|auth| auth.needs_signing_key())?;
+        if policy.auth.needs_signing_key() {
+            self.write(now, out, |policy| {
+                let auth = Some(&policy.auth).filter(|auth| auth.needs_signing_key())?;
                 auth.evaluate(&AuthRequest::Enable, self.node.host.entropy()).ok().map(MetaChange::Auth)
             });
         }
         let identity = &self.node.identity;
         let is_outdated = |member: &Member| member.name != identity.name || member.client_urls != identity.client_urls;
-        if gate.members.get(self.own()).is_some_and(is_outdated) {
+        if policy.members.get(self.own()).is_some_and(is_outdated) {
             let (name, client_urls) = (identity.name.clone(), identity.client_urls.clone());
             if primary.member == self.own() {
                 self.publish_member(now, self.own(), name, client_urls, out);
@@ -64,18 +64,18 @@ impl Steward {
         let alarm = Alarm { member: self.own(), kind: AlarmKind::NoSpace };
         // A node that is about to free history, or that a stalled disk keeps from it, must not stop the others' writes.
         let has_discarded =
-            |shard: &SharedShard| shard.gauges.discarded_revision.get() >= gate.compacted.0.unsigned_abs();
+            |shard: &SharedShard| shard.gauges.discarded_revision.get() >= policy.compacted.0.unsigned_abs();
         let is_settled =
             self.node.shards.iter().all(has_discarded) && !self.reports.iter().any(|report| report.is_disk_stalled);
-        if self.node.is_over_quota() && is_settled && !gate.alarms.contains(alarm) {
+        if self.node.is_over_quota() && is_settled && !policy.alarms.contains(alarm) {
             tracing::warn!(quota_bytes = self.node.settings.quota_bytes, "the data has outgrown its quota");
             errands.push(Errand::Call(Box::new(Request::Alarm(AlarmRequest::Raise(alarm)))));
         }
-        let due = self.due_compaction(now, present.revision).filter(|revision| *revision > gate.compacted);
+        let due = self.due_compaction(now, present.revision).filter(|revision| *revision > policy.compacted);
         if let Some(revision) = due.filter(|_| primary.member == self.own()) {
             errands.push(Errand::Call(Box::new(Request::Compact { revision, physical: false })));
         }
-        self.see_off_departed(now, gate, out);
+        self.see_off_departed(now, policy, out);
     }
 
     fn tend_leases(&self, now: Moment, epoch: &Epoch, out: &mut Outbox) {
@@ -84,24 +84,26 @@ impl Steward {
             (newest.lessor.expired(now).is_some(), newest.lessor.has_time_to_log(now, &newest.meta.leases))
         };
         let effects = &mut Vec::new();
-        if has_expired && let Some(mut turn) = Turn::begin(&self.node, epoch, now, self.node.all_shards(), effects) {
-            turn.expire_leases(EXPIRIES_PER_STEP_MAX, out);
+        if has_expired
+            && let Some(mut evaluator) = Evaluator::begin(&self.node, epoch, now, self.node.all_shards(), effects)
+        {
+            evaluator.expire_leases(EXPIRIES_PER_STEP_MAX, out);
         }
         let meta_shard = ShardSet::only(ShardId::META);
-        if has_time_to_log && let Some(mut turn) = Turn::begin(&self.node, epoch, now, meta_shard, effects) {
-            turn.log_lease_time(out);
+        if has_time_to_log && let Some(mut evaluator) = Evaluator::begin(&self.node, epoch, now, meta_shard, effects) {
+            evaluator.log_lease_time(out);
         }
     }
 
     /// Makes a change that needs no answer, if this node is an evaluating primary and `decide` finds one to make.
-    fn write(&self, now: Moment, out: &mut Outbox, decide: impl FnOnce(&Gate) -> Option<MetaChange>) {
+    fn write(&self, now: Moment, out: &mut Outbox, decide: impl FnOnce(&Policy) -> Option<MetaChange>) {
         let Stage::Reigning(reign) = &self.stage else { return };
         let effects = &mut Vec::new();
-        if let Some(mut turn) = Turn::begin(&self.node, &reign.epoch, now, self.node.all_shards(), effects)
-            && let Some(change) = decide(turn.gate())
+        if let Some(mut evaluator) = Evaluator::begin(&self.node, &reign.epoch, now, self.node.all_shards(), effects)
+            && let Some(change) = decide(evaluator.policy())
         {
-            turn.write_meta(change);
-            turn.queue_records(None, out);
+            evaluator.write_meta(change);
+            evaluator.queue_records(None, out);
         }
     }
 
@@ -113,8 +115,8 @@ impl Steward {
         client_urls: Vec<String>,
         out: &mut Outbox,
     ) {
-        self.write(now, out, |gate| {
-            let listed = gate.members.get(id)?;
+        self.write(now, out, |policy| {
+            let listed = policy.members.get(id)?;
             let published = Member { name, client_urls, ..listed.clone() };
             (published != *listed).then_some(MetaChange::PutMember(published))
         });
@@ -140,10 +142,10 @@ impl Steward {
     }
 
     /// Tells members that no group counts any more to stop, and then records that they are gone.
-    fn see_off_departed(&mut self, now: Moment, gate: &Gate, out: &mut Outbox) {
+    fn see_off_departed(&mut self, now: Moment, policy: &Policy, out: &mut Outbox) {
         let is_complete = matches!(self.stage, Stage::Reigning(_))
-            && self.reports.iter().all(|report| report.seats_exactly(&gate.members));
-        let Some(departed) = gate.members.departing().next().filter(|_| is_complete) else {
+            && self.reports.iter().all(|report| report.seats_exactly(&policy.members));
+        let Some(departed) = policy.members.departing().next().filter(|_| is_complete) else {
             self.chores.farewells = 0;
             return;
         };

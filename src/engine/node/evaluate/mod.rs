@@ -6,7 +6,7 @@ mod leases;
 
 use super::epoch::{Epoch, Newest};
 use super::mail::Outbox;
-use super::slot::{Gate, Intake, Loans};
+use super::shard_state::{Intake, Loans, Policy};
 use super::{Call, Node};
 use crate::api::{AlarmKind, AlarmRequest, Error, LeaseRequest, Once, Request, Response, Revision};
 use crate::engine::meta::MetaChange;
@@ -23,10 +23,10 @@ pub(super) struct Evaluated {
     pub has_written: bool,
 }
 
-/// Kept by a core between turns, for its allocation.
+/// Kept by a core between evaluations, for its allocation.
 pub(super) type EffectBuffer = Vec<(ShardId, Effect)>;
 
-pub(super) struct Turn<'a> {
+pub(super) struct Evaluator<'a> {
     node: &'a Node,
     epoch: &'a Epoch,
     now: Moment,
@@ -39,14 +39,14 @@ pub(super) struct Turn<'a> {
     meta: Option<Box<MetaChange>>,
 }
 
-/// Takes a turn's one position.
+/// Takes an evaluator's one position.
 struct Numbering<'a> {
     epoch: &'a Epoch,
     /// The borrowed shards that have nothing uncommitted.
     unbounded: ShardSet,
     /// The shards that get a record, if a position is taken.
     written: ShardSet,
-    /// The position before the turn's, and its own.
+    /// The position before the evaluator's, and its own.
     taken: Option<(Position, Position)>,
 }
 
@@ -69,31 +69,31 @@ pub(super) fn evaluate(
     effects: &mut EffectBuffer,
     out: &mut Outbox,
 ) -> Option<Evaluated> {
-    let mut turn = Turn::begin(node, epoch, now, shards_needed(node, &call.request), effects)?;
-    if turn.shards != node.all_shards() && !turn.guarded_leases(call).is_empty() {
-        drop(turn);
-        turn = Turn::begin(node, epoch, now, node.all_shards(), effects)?;
+    let mut evaluator = Evaluator::begin(node, epoch, now, shards_needed(node, &call.request), effects)?;
+    if evaluator.shards != node.all_shards() && !evaluator.guarded_leases(call).is_empty() {
+        drop(evaluator);
+        evaluator = Evaluator::begin(node, epoch, now, node.all_shards(), effects)?;
     }
-    let result = match turn.admit(call) {
+    let result = match evaluator.admit(call) {
         Ok(()) => {
-            if let Some(evaluated) = call.once.as_ref().and_then(|once| turn.recall(call, once)) {
+            if let Some(evaluated) = call.once.as_ref().and_then(|once| evaluator.recall(call, once)) {
                 return Some(evaluated);
             }
-            if !node.may_take_step(now, turn.keys_deleted_at_most(&call.request), out) {
+            if !node.may_take_step(now, evaluator.keys_deleted_at_most(&call.request), out) {
                 return None;
             }
-            let result = turn.run(call);
+            let result = evaluator.run(call);
             if let Some(once) = &call.once {
-                return Some(turn.finish_once(call, once, result, out));
+                return Some(evaluator.finish_once(call, once, result, out));
             }
             result
         }
         Err(error) => Err(error),
     };
-    Some(turn.finish(result, None, out))
+    Some(evaluator.finish(result, None, out))
 }
 
-/// Whatever changes a gate, or the keys of a lease, needs every shard.
+/// Whatever changes a policy, or the keys of a lease, needs every shard.
 fn shards_needed(node: &Node, request: &Request) -> ShardSet {
     match request {
         Request::Kv(op) => mvcc::shards_of(op, node.shards.len()),
@@ -110,7 +110,7 @@ fn home_of(node: &Node, request: &Request, borrowed: ShardSet) -> ShardId {
     needed.iter().next().expect("a write needs a shard")
 }
 
-impl<'a> Turn<'a> {
+impl<'a> Evaluator<'a> {
     pub fn begin(
         node: &'a Node,
         epoch: &'a Epoch,
@@ -126,25 +126,25 @@ impl<'a> Turn<'a> {
             }
         }
         let numbering = Numbering { epoch, unbounded, written: ShardSet::EMPTY, taken: None };
-        let mut turn = Self { node, epoch, now, unix_seconds: 0, shards, loans, numbering, effects, meta: None };
-        if turn.gate().auth.is_enabled() {
-            turn.unix_seconds = node.host.unix_seconds();
+        let mut evaluator = Self { node, epoch, now, unix_seconds: 0, shards, loans, numbering, effects, meta: None };
+        if evaluator.policy().auth.is_enabled() {
+            evaluator.unix_seconds = node.host.unix_seconds();
         }
-        epoch.is_evaluating().then_some(turn)
+        epoch.is_evaluating().then_some(evaluator)
     }
 
     fn intakes(&self) -> impl Iterator<Item = &Intake> {
         self.loans.iter().filter_map(|loan| loan.0.intake.as_ref())
     }
 
-    pub fn gate(&self) -> &Gate {
-        &self.intakes().next().expect("a turn has an open shard").gate
+    pub fn policy(&self) -> &Policy {
+        &self.intakes().next().expect("an evaluator has an open shard").policy
     }
 
     /// Refusals that leave no receipt, because they say nothing about an earlier attempt.
     fn admit(&self, call: &Call) -> Result<(), Error> {
-        if self.gate().auth.is_enabled() {
-            self.gate().auth.authorize(&call.caller, &call.request, self.unix_seconds)?;
+        if self.policy().auth.is_enabled() {
+            self.policy().auth.authorize(&call.caller, &call.request, self.unix_seconds)?;
             self.authorize_leased_keys(call)?;
         }
         let share_bytes = self.node.settings.limits.backlog_bytes_max / self.node.shards.len();
@@ -177,7 +177,7 @@ impl<'a> Turn<'a> {
             Request::Alarm(AlarmRequest::Raise(alarm)) => self.set_alarm(*alarm, true),
             Request::Alarm(AlarmRequest::Disarm(alarm)) => self.set_alarm(*alarm, false),
             Request::Auth(request) => self.run_auth(request),
-            Request::MovePrimary { target } => self.check_heir(*target),
+            Request::MovePrimary { target } => self.check_successor(*target),
             Request::Alarm(AlarmRequest::List) | Request::Status | Request::Hash { .. } => Err(Error::Unsupported),
         }
     }
@@ -191,7 +191,7 @@ impl<'a> Turn<'a> {
     }
 
     fn check_space(&self) -> Result<(), Error> {
-        let is_full = self.gate().alarms.is_raised(AlarmKind::NoSpace) || self.node.is_over_quota();
+        let is_full = self.policy().alarms.is_raised(AlarmKind::NoSpace) || self.node.is_over_quota();
         if is_full { Err(Error::NoSpace) } else { Ok(()) }
     }
 
@@ -200,9 +200,9 @@ impl<'a> Turn<'a> {
         let position = self.numbering.take(keyed.union(ShardSet::only(ShardId::META)), !keyed.is_empty());
         newest.meta.apply(&change);
         if !change.is_about_leases() {
-            assert_eq!(self.shards, self.node.all_shards(), "every gate changes at once");
+            assert_eq!(self.shards, self.node.all_shards(), "every policy changes at once");
             for intake in self.loans.iter_mut().filter_map(|loan| loan.0.intake.as_mut()) {
-                intake.gate = Gate::of(&newest.meta);
+                intake.policy = Policy::of(&newest.meta);
             }
         }
         self.node.stage_meta(position.seq, change.clone());
@@ -248,7 +248,7 @@ impl<'a> Turn<'a> {
         Evaluated { result, revision: position.revision, visible_at: position.seq, has_written: written.is_some() }
     }
 
-    /// Queues what was last numbered in each shard that it wrote. The turn may then take another position.
+    /// Queues what was last numbered in each shard that it wrote. The evaluator may then take another position.
     pub fn queue_records(&mut self, mut receipt: Option<(ShardId, Receipt)>, out: &mut Outbox) -> Option<Position> {
         let (before, position) = self.numbering.taken.take()?;
         let written = std::mem::take(&mut self.numbering.written);
@@ -257,7 +257,7 @@ impl<'a> Turn<'a> {
             record.effects.extend(self.effects.extract_if(.., |(of, _)| *of == shard).map(|(_, effect)| effect));
             record.meta = self.meta.take_if(|_| shard == ShardId::META);
             record.receipt = receipt.take_if(|(home, _)| *home == shard).map(|(_, receipt)| receipt);
-            let intake = self.loans[self.shards.rank(shard)].0.intake.as_mut().expect("a turn's shards are open");
+            let intake = self.loans[self.shards.rank(shard)].0.intake.as_mut().expect("an evaluator's shards are open");
             if intake.queue(before, record, &self.node.settings.limits) {
                 out.wake(self.node.identity.owner_of(shard));
             }

@@ -1,6 +1,6 @@
 //! Decides this node's part in the cluster, with one election timer for all its groups.
 //!
-//! A node follows, campaigns or reigns. While it follows, the primary's pulses hold its timer off.
+//! A node follows, campaigns or reigns. While it follows, the primary's heartbeats hold its timer off.
 
 mod audit;
 mod campaign;
@@ -14,17 +14,17 @@ use self::audit::Audit;
 use self::campaign::Campaign;
 use self::chores::Chores;
 use self::reign::Reign;
-use super::mail::{GroupOrder, Outbox, StewardEvent};
+use super::mail::{CoordinatorEvent, GroupOrder, Outbox};
 use super::message::Note;
 use super::report::Report;
+use super::shard_state::Policy;
 use super::shared::Primary;
-use super::slot::Gate;
 use super::{Halt, Node};
 use crate::api::{MemberId, Request, Revision, Term};
 use crate::engine::order::Notice;
 use crate::engine::types::{LogIndex, Moment};
 
-/// Work that the steward has its core do.
+/// Work that the coordinator has its core do.
 pub(super) enum Errand {
     Call(Box<Request>),
     Hash(Revision),
@@ -38,7 +38,7 @@ enum Stage {
     Reigning(Reign),
 }
 
-pub(super) struct Steward {
+pub(super) struct Coordinator {
     node: Arc<Node>,
     rng: fastrand::Rng,
     stage: Stage,
@@ -48,13 +48,13 @@ pub(super) struct Steward {
     primary: Option<Primary>,
     /// When a working primary was last heard, or this node last was one.
     primary_heard: Option<Moment>,
-    /// The node whose pulses hold the timer off, and until when they make this node refuse pre-votes.
+    /// The node whose heartbeats hold the timer off, and until when they make this node refuse pre-votes.
     heeded: Option<(MemberId, Moment)>,
     pre_vote_at: Moment,
     is_pre_voting: bool,
     /// Campaigns in a row that began no epoch.
     failures: u32,
-    next_pulse: Moment,
+    next_heartbeat: Moment,
     last_poll: Moment,
     leaving: Option<Leaving>,
     chores: Chores,
@@ -64,14 +64,14 @@ pub(super) struct Steward {
 struct Leaving {
     halt: Halt,
     deadline: Moment,
-    /// The node has reigned since it was told to leave, so it stays until it hears its heir.
+    /// The node has reigned since it was told to leave, so it stays until it hears its successor.
     has_reigned: bool,
     is_draining: bool,
 }
 
-impl Steward {
+impl Coordinator {
     pub fn new(node: Arc<Node>, now: Moment, rng: fastrand::Rng) -> Self {
-        let mut steward = Self {
+        let mut coordinator = Self {
             audit: Audit::new(now + node.settings.hash_check_interval),
             node,
             rng,
@@ -84,15 +84,15 @@ impl Steward {
             pre_vote_at: now,
             is_pre_voting: false,
             failures: 0,
-            next_pulse: now,
+            next_heartbeat: now,
             last_poll: now,
             leaving: None,
             chores: Chores::default(),
         };
-        steward.refresh_reports();
-        steward.pre_vote_at = now + steward.stagger(None);
-        steward.node.measure();
-        steward
+        coordinator.refresh_reports();
+        coordinator.pre_vote_at = now + coordinator.stagger(None);
+        coordinator.node.measure();
+        coordinator
     }
 
     fn own(&self) -> MemberId {
@@ -120,18 +120,18 @@ impl Steward {
         up_to.mul_f32(self.rng.f32())
     }
 
-    pub fn handle_event(&mut self, now: Moment, event: StewardEvent, out: &mut Outbox) {
+    pub fn handle_event(&mut self, now: Moment, event: CoordinatorEvent, out: &mut Outbox) {
         self.refresh_reports();
         match event {
-            StewardEvent::PreVoteWon if self.is_pre_voting => self.campaign(now, self.highest_term().next(), out),
+            CoordinatorEvent::PreVoteWon if self.is_pre_voting => self.campaign(now, self.highest_term().next(), out),
             // No read trusts a clock, so an election may start at once.
-            StewardEvent::PeerLost(peer) if self.heeded.take_if(|(heeded, _)| *heeded == peer).is_some() => {
+            CoordinatorEvent::PeerLost(peer) if self.heeded.take_if(|(heeded, _)| *heeded == peer).is_some() => {
                 self.pre_vote_at = now + self.stagger(Some(peer));
                 self.set_primary(None, out);
             }
-            StewardEvent::HandOver(heir) => self.begin_handover(now, heir),
-            StewardEvent::Leave(halt) => self.leave(now, halt),
-            StewardEvent::PreVoteWon | StewardEvent::PeerLost(_) => {}
+            CoordinatorEvent::HandOver(successor) => self.begin_handover(now, successor),
+            CoordinatorEvent::Leave(halt) => self.leave(now, halt),
+            CoordinatorEvent::PreVoteWon | CoordinatorEvent::PeerLost(_) => {}
         }
         self.update_refusal(now);
     }
@@ -139,9 +139,9 @@ impl Steward {
     pub fn handle_note(&mut self, now: Moment, from: MemberId, note: Note, out: &mut Outbox) {
         self.refresh_reports();
         match note {
-            Note::Pulse { term, notice, held_by_all } => {
+            Note::Heartbeat { term, notice, held_by_all } => {
                 self.note_held_by_all(&held_by_all);
-                self.handle_pulse(now, from, term, notice, out);
+                self.handle_heartbeat(now, from, term, notice, out);
             }
             Note::CampaignNow(term) if term > self.highest_term() => self.campaign(now, term, out),
             Note::Publish { name, client_urls } => self.publish_member(now, from, name, client_urls, out),
@@ -154,13 +154,13 @@ impl Steward {
         }
     }
 
-    fn handle_pulse(&mut self, now: Moment, from: MemberId, term: Term, notice: Option<Notice>, out: &mut Outbox) {
+    fn handle_heartbeat(&mut self, now: Moment, from: MemberId, term: Term, notice: Option<Notice>, out: &mut Outbox) {
         let is_outdone = match &self.stage {
             Stage::Following => term >= self.highest_term() && self.primary.is_none_or(|primary| term >= primary.term),
             Stage::Campaigning(campaign) => term > campaign.term || (term == campaign.term && notice.is_some()),
             Stage::Reigning(reign) => term > reign.epoch.term,
         };
-        // An epoch's working pulses may overtake those from before it opened.
+        // An epoch's working heartbeats may overtake those from before it opened.
         if !is_outdone || (notice.is_none() && self.primary.is_some_and(|primary| primary.term == term)) {
             return;
         }
@@ -217,7 +217,7 @@ impl Steward {
         &mut self,
         now: Moment,
         is_tick: bool,
-        gate: &Gate,
+        policy: &Policy,
         peers: &[MemberId],
         out: &mut Outbox,
     ) -> Vec<Errand> {
@@ -229,22 +229,22 @@ impl Steward {
         match self.stage {
             Stage::Following => self.poll_following(now, out),
             Stage::Campaigning(_) => self.poll_campaign(now, out),
-            Stage::Reigning(_) => self.poll_reign(now, gate, out),
+            Stage::Reigning(_) => self.poll_reign(now, policy, out),
         }
         self.last_poll = now;
-        self.pulse(now, peers, out);
+        self.heartbeat(now, peers, out);
         self.update_refusal(now);
         self.poll_leaving(now, out);
         if self.leaving.is_none() {
-            self.do_chores(now, gate, out, &mut errands);
-            self.poll_audit(now, gate, out, &mut errands);
+            self.do_chores(now, policy, out, &mut errands);
+            self.poll_audit(now, policy, out, &mut errands);
         }
         errands
     }
 
     fn poll_following(&mut self, now: Moment, out: &mut Outbox) {
         let heartbeat = self.node.settings.heartbeat;
-        // This core has itself been held up, and the primary's pulses may be waiting unread.
+        // This core has itself been held up, and the primary's heartbeats may be waiting unread.
         if now - self.last_poll > heartbeat * 2 && self.primary.is_some() {
             self.pre_vote_at = self.pre_vote_at.max(now + heartbeat);
         }
@@ -271,8 +271,8 @@ impl Steward {
         self.leaving.is_none() && !self.reports.iter().any(|report| report.is_disk_stalled) && !self.node.is_withdrawn()
     }
 
-    fn pulse(&mut self, now: Moment, peers: &[MemberId], out: &mut Outbox) {
-        if now < self.next_pulse {
+    fn heartbeat(&mut self, now: Moment, peers: &[MemberId], out: &mut Outbox) {
+        if now < self.next_heartbeat {
             return;
         }
         let (term, notice) = match &self.stage {
@@ -282,12 +282,12 @@ impl Steward {
             }
             Stage::Campaigning(_) | Stage::Following => return,
         };
-        self.next_pulse = now + self.node.settings.heartbeat;
+        self.next_heartbeat = now + self.node.settings.heartbeat;
         let least_matched = |report: &Report| report.seats.iter().map(|seat| seat.matched).min().unwrap_or_default();
         let held_by_all: Vec<_> = self.reports.iter().map(least_matched).collect();
         self.note_held_by_all(&held_by_all);
-        let pulse = Note::Pulse { term, notice, held_by_all };
-        peers.iter().for_each(|peer| out.send(*peer, pulse.clone()));
+        let heartbeat = Note::Heartbeat { term, notice, held_by_all };
+        peers.iter().for_each(|peer| out.send(*peer, heartbeat.clone()));
     }
 
     fn note_held_by_all(&self, indexes: &[LogIndex]) {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Errand, Stage, Steward};
+use super::{Coordinator, Errand, Stage};
 use crate::api::{Alarm, AlarmKind, AlarmRequest, MemberId, ReplicaHash, Request, Revision};
 
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::Note;
-use crate::engine::node::slot::Gate;
+use crate::engine::node::shard_state::Policy;
 use crate::engine::types::Moment;
 
 /// After this the members that have answered are compared without the rest.
@@ -43,11 +43,14 @@ fn suspects(hashes: &BTreeMap<MemberId, ReplicaHash>) -> impl Iterator<Item = Me
     hashes.iter().filter(move |(_, hash)| is_suspect(hash)).map(|(member, _)| *member)
 }
 
-impl Steward {
-    pub(super) fn poll_audit(&mut self, now: Moment, gate: &Gate, out: &mut Outbox, errands: &mut Vec<Errand>) {
+impl Coordinator {
+    pub(super) fn poll_audit(&mut self, now: Moment, policy: &Policy, out: &mut Outbox, errands: &mut Vec<Errand>) {
         let (own, interval) = (self.own(), self.node.settings.hash_check_interval);
         let audit = &mut self.audit;
-        if audit.open.take_if(|(_, until)| now >= *until || audit.hashes.len() == gate.members.iter().count()).is_some()
+        if audit
+            .open
+            .take_if(|(_, until)| now >= *until || audit.hashes.len() == policy.members.iter().count())
+            .is_some()
         {
             for member in suspects(&std::mem::take(&mut audit.hashes)) {
                 tracing::error!(%member, "the member's data differs from its peers'");
@@ -58,11 +61,11 @@ impl Steward {
         if let Stage::Reigning(reign) = &self.stage
             && now >= audit.next
             && audit.open.is_none()
-            && gate.members.iter().count() > 1
+            && policy.members.iter().count() > 1
         {
             let revision = reign.epoch.frontier().revision;
             (audit.next, audit.open) = (now + interval, Some((revision, now + ANSWER_WAIT.min(interval))));
-            let others = gate.members.iter().filter(|member| member.id != own);
+            let others = policy.members.iter().filter(|member| member.id != own);
             others.for_each(|member| out.send(member.id, Note::AskHash(revision)));
             errands.push(Errand::Hash(revision));
         }

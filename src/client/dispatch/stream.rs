@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 
 use super::job::Work;
-use super::{Core, JobKey};
+use super::{Dispatcher, JobKey};
 use crate::api::{self, Event, OpResult, Range, RangeResult, Reply, Response, Revision};
 use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
 use crate::client::{Answer, Changes, Error, Result};
@@ -147,7 +147,7 @@ impl Stream {
     }
 }
 
-impl Core {
+impl Dispatcher {
     fn stream(&mut self, key: JobKey) -> &mut Stream {
         let Work::Stream(stream) = &mut self.jobs[key.0].work else { unreachable!("the key is a stream's") };
         stream

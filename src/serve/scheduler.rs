@@ -27,7 +27,7 @@ const MARKED_TURNS: u8 = 4;
 
 /// The turn that is being taken on a core.
 #[derive(Default)]
-pub struct Turns {
+pub struct Scheduler {
     client: Cell<ClientId>,
     read_bytes: Cell<usize>,
     written_bytes: Cell<usize>,
@@ -39,7 +39,7 @@ pub struct Turns {
     called: Rc<Waiters<u64>>,
 }
 
-impl Turns {
+impl Scheduler {
     /// Runs a connection's task, which must not be dropped before its end.
     pub async fn attend(&self, connection: impl Future<Output = ()>) {
         let mut connection = pin!(connection);
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_light_connection_runs_between_any_two_heavy_turns() {
-        let (turns, order, mut pool) = (Rc::<Turns>::default(), Rc::<RefCell<String>>::default(), LocalPool::new());
+        let (turns, order, mut pool) = (Rc::<Scheduler>::default(), Rc::<RefCell<String>>::default(), LocalPool::new());
         let heavy = ('a'..='e').map(|name| (name, HEAVY_BYTES_MIN, 3));
         for (name, bytes, mut turns_left) in heavy.chain([('.', 100, 40)]) {
             let (turns, order) = (turns.clone(), order.clone());
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_turn_runs_out_of_time_only_between_its_own_requests() {
-        let turns = Turns::default();
+        let turns = Scheduler::default();
         turns.note_requests(Moment(0));
         let connection = async {
             turns.note_requests(Moment(0) + TURN_MAX);

@@ -1,7 +1,7 @@
 //! Putting jobs on the current connection, taking them off again, and the login that must go first.
 
 use super::job::{Work, owner_of};
-use super::{Core, JobKey, backoff, sooner};
+use super::{Dispatcher, JobKey, backoff, sooner};
 use crate::api::{self, AuthRequest, AuthResponse, Password, Reply, Request, Response, Secret};
 use crate::client::{Cause, Error, Result};
 use crate::wire::{self, HEADER_BYTES, Kind};
@@ -39,7 +39,7 @@ impl Login {
     }
 }
 
-impl Core {
+impl Dispatcher {
     #[inline]
     pub(super) fn next_attempt(&mut self, key: JobKey) -> u64 {
         self.attempts = self.attempts.wrapping_add(1).max(1);

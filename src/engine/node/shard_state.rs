@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 
 use parking_lot::MutexGuard;
 
-use super::Limits;
+use super::NodeLimits;
 use crate::api::{AlarmKind, Error, Revision, Term};
 use crate::engine::auth::AuthState;
 use crate::engine::meta::{Alarms, Members, Meta};
@@ -21,14 +21,14 @@ const BATCH_RECORDS_EXPECTED: usize = 256;
 
 /// The state that every request is checked against. Copies save a shared lock on the hot path.
 #[derive(Clone, Default)]
-pub(super) struct Gate {
+pub(super) struct Policy {
     pub auth: AuthState,
     pub members: Members,
     pub alarms: Alarms,
     pub compacted: Revision,
 }
 
-impl Gate {
+impl Policy {
     pub fn of(meta: &Meta) -> Self {
         Self {
             auth: meta.auth.clone(),
@@ -44,14 +44,14 @@ impl Gate {
 }
 
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct ShardState {
     pub partition: Partition,
     pub receipts: Receipts,
     /// Present while the shard takes part in this node's epoch. Only its owner opens and closes it.
     pub intake: Option<Intake>,
 }
 
-impl Slot {
+impl ShardState {
     pub fn undo_above(&mut self, kept: Position) {
         self.partition.undo_above(kept.revision);
         self.receipts.undo_above(kept);
@@ -62,7 +62,7 @@ impl Slot {
 pub(super) struct Intake {
     pub term: Term,
     /// As of the newest state: whatever changes it has borrowed every slot.
-    pub gate: Gate,
+    pub policy: Policy,
     /// Not yet proposed.
     pub queued: VecDeque<Queued>,
     /// For each uncommitted batch, proposed or not: the position before its first record.
@@ -77,12 +77,12 @@ pub(super) struct Queued {
 }
 
 impl Intake {
-    pub fn new(term: Term, gate: Gate) -> Self {
-        Self { term, gate, queued: VecDeque::new(), bounds: VecDeque::new(), backlog_bytes: 0 }
+    pub fn new(term: Term, policy: Policy) -> Self {
+        Self { term, policy, queued: VecDeque::new(), bounds: VecDeque::new(), backlog_bytes: 0 }
     }
 
     /// Queues the record that follows position `before`. True if the owner has something new to propose.
-    pub fn queue(&mut self, before: Position, record: Record, limits: &Limits) -> bool {
+    pub fn queue(&mut self, before: Position, record: Record, limits: &NodeLimits) -> bool {
         let was_idle = self.bounds.is_empty();
         if self.queued.back().is_none_or(|batch| batch.size_bytes >= limits.batch_bytes_max) {
             self.queued.push_back(Queued { records: Vec::with_capacity(BATCH_RECORDS_EXPECTED), size_bytes: 0 });
@@ -100,7 +100,7 @@ impl Intake {
 pub(super) type Loans<'a> = smallvec::SmallVec<[Loan<'a>; 4]>;
 
 /// A borrowed slot, which the store's operations see as its partition.
-pub(super) struct Loan<'a>(pub MutexGuard<'a, Slot>);
+pub(super) struct Loan<'a>(pub MutexGuard<'a, ShardState>);
 
 impl Deref for Loan<'_> {
     type Target = Partition;

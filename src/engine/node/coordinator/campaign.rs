@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::Duration;
 
 use super::reign::Reign;
-use super::{Stage, Steward};
+use super::{Coordinator, Stage};
 use crate::api::{MemberId, Term};
 use crate::engine::meta::Lessor;
 use crate::engine::node::epoch::{Epoch, Newest};
@@ -28,7 +28,7 @@ pub(super) struct Campaign {
     cut: Option<Position>,
 }
 
-impl Steward {
+impl Coordinator {
     pub(super) fn campaign(&mut self, now: Moment, term: Term, out: &mut Outbox) {
         if !self.may_campaign() {
             return;
@@ -86,17 +86,19 @@ impl Steward {
     /// leads, it is no worse placed in any group.
     fn pass_turn(&mut self, now: Moment, term: Term, out: &mut Outbox) {
         let (led, lost): (Vec<&Report>, Vec<&Report>) = self.reports.iter().partition(|report| report.leads_in(term));
-        let mut heirs: Vec<MemberId> = lost.iter().filter_map(|report| report.refused_by).collect();
-        if heirs.is_empty() {
-            heirs.extend(
+        let mut successors: Vec<MemberId> = lost.iter().filter_map(|report| report.refused_by).collect();
+        if successors.is_empty() {
+            successors.extend(
                 led.iter().flat_map(|report| report.voters()).map(|seat| seat.member).filter(|id| *id != self.own()),
             );
         }
-        heirs.retain(|heir| led.iter().all(|report| report.seat(*heir).is_none_or(|seat| seat.matched >= report.last)));
-        if let Some(heir) = self.rng.choice(heirs) {
+        successors.retain(|successor| {
+            led.iter().all(|report| report.seat(*successor).is_none_or(|seat| seat.matched >= report.last))
+        });
+        if let Some(successor) = self.rng.choice(successors) {
             self.node.counters.campaigns_passed_on.add(1);
             self.failures += 1;
-            out.send(heir, Note::CampaignNow(term.next()));
+            out.send(successor, Note::CampaignNow(term.next()));
             self.step_down(now, self.node.settings.election_timeout, out);
         }
     }
@@ -127,7 +129,7 @@ impl Steward {
         let primary = Some(Primary { member: self.own(), term });
         self.note_primary(primary);
         self.node.change_standing(out, |standing| (standing.primary, standing.epoch) = (primary, Some(epoch.clone())));
-        (self.failures, self.next_pulse) = (0, now);
+        (self.failures, self.next_heartbeat) = (0, now);
         self.stage = Stage::Reigning(Reign::new(epoch));
     }
 }

@@ -38,9 +38,9 @@ pub fn read_counting<P: Deref<Target = Partition>>(
     debug_assert!(op.is_read_only());
     lent.check_held(present)?;
     let setting = Setting { seen: present, present, compacted, lease_exists: &|_| false };
-    let mut rehearsal = Rehearsal::new(lent, setting, Allowance::READ);
-    let result = rehearsal.op(op);
-    *visits += Allowance::READ.visits - rehearsal.allowance.visits;
+    let mut planner = Planner::new(lent, setting, Allowance::READ);
+    let result = planner.op(op);
+    *visits += Allowance::READ.visits - planner.allowance.visits;
     result
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Setting<'a> {
     pub lease_exists: &'a dyn Fn(LeaseId) -> bool,
 }
 
-pub(super) struct Rehearsal<'a, P> {
+pub(super) struct Planner<'a, P> {
     lent: &'a Lent<'a, P>,
     setting: Setting<'a>,
     allowance: Allowance,
@@ -65,7 +65,7 @@ pub(super) struct Rehearsal<'a, P> {
     pub written: ShardSet,
 }
 
-impl<'a, P: Deref<Target = Partition>> Rehearsal<'a, P> {
+impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
     pub fn new(lent: &'a Lent<'a, P>, setting: Setting<'a>, allowance: Allowance) -> Self {
         Self {
             lent,

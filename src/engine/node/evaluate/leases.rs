@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::Turn;
+use super::Evaluator;
 use crate::api::{Access, Error, LEASE_TTL_SECONDS_MAX, LeaseId, LeaseInfo, LeaseRequest, Op, Request, Response};
 use crate::engine::mvcc::Effect;
 use crate::engine::node::Call;
@@ -24,10 +24,10 @@ fn collect_put_leases(op: &Op, leases: &mut Guarded) {
     }
 }
 
-impl Turn<'_> {
+impl Evaluator<'_> {
     /// The leases on whose keys the caller needs permission: using a lease is a way to reach them.
     pub(super) fn guarded_leases(&self, call: &Call) -> Guarded {
-        let (auth, mut leases) = (&self.gate().auth, Guarded::new());
+        let (auth, mut leases) = (&self.policy().auth, Guarded::new());
         if !auth.is_enabled() {
             return leases;
         }
@@ -47,7 +47,7 @@ impl Turn<'_> {
 
     pub(super) fn authorize_leased_keys(&self, call: &Call) -> Result<(), Error> {
         self.guarded_leases(call).into_iter().try_for_each(|(lease, access)| {
-            self.gate().auth.authorize_keys(&call.caller, access, self.leased_keys(lease), self.unix_seconds)
+            self.policy().auth.authorize_keys(&call.caller, access, self.leased_keys(lease), self.unix_seconds)
         })
     }
 
@@ -66,7 +66,7 @@ impl Turn<'_> {
         match *request {
             LeaseRequest::Grant { id, ttl_seconds } => self.grant(newest, id, ttl_seconds).map(Response::Lease),
             LeaseRequest::Revoke { id } => {
-                self.gate().check_sound()?;
+                self.policy().check_sound()?;
                 newest.meta.leases.get(id).ok_or(Error::LeaseNotFound)?;
                 self.revoke(newest, id);
                 Ok(Response::Done)
@@ -78,7 +78,7 @@ impl Turn<'_> {
     }
 
     fn grant(&mut self, newest: &mut Newest, mut id: LeaseId, ttl_seconds: i64) -> Result<LeaseInfo, Error> {
-        self.gate().check_sound()?;
+        self.policy().check_sound()?;
         self.check_space()?;
         if ttl_seconds > LEASE_TTL_SECONDS_MAX {
             return Err(Error::LeaseTtlTooLarge);

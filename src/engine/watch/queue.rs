@@ -26,7 +26,7 @@ enum Queued {
 }
 
 #[derive(Default)]
-pub struct Outbox {
+pub struct ResponseQueue {
     queue: VecDeque<Queued>,
     /// A run of deliveries of one batch counts it once.
     batch_bytes: usize,
@@ -40,7 +40,7 @@ fn delivers(queued: Option<&Queued>, batch: &Rc<Batch>) -> bool {
     matches!(queued, Some(Queued::Events(delivery)) if Rc::ptr_eq(&delivery.batch, batch))
 }
 
-impl Outbox {
+impl ResponseQueue {
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }

@@ -1,13 +1,13 @@
 //! Changes to members, alarms and users.
 
-use super::Turn;
+use super::Evaluator;
 use crate::api::{Alarm, AuthRequest, AuthResponse, Error, Member, MemberId, MemberList, MemberRequest, Response};
 use crate::engine::meta::{Alarms, MetaChange};
 use crate::engine::node::report::Report;
 
-impl Turn<'_> {
+impl Evaluator<'_> {
     pub(super) fn run_member(&mut self, request: &MemberRequest) -> Result<MemberList, Error> {
-        let members = self.gate().members.clone();
+        let members = self.policy().members.clone();
         let mut added = None;
         let change = match request {
             MemberRequest::Add { peer_urls, is_learner } => {
@@ -36,7 +36,7 @@ impl Turn<'_> {
             _ => {}
         }
         self.write_meta(change);
-        Ok(MemberList { added, members: self.gate().members.iter().cloned().collect() })
+        Ok(MemberList { added, members: self.policy().members.iter().cloned().collect() })
     }
 
     fn promoted(&self, member: &Member) -> Result<Member, Error> {
@@ -64,7 +64,7 @@ impl Turn<'_> {
 
     fn check_last_change_is_complete(&self) -> Result<(), Error> {
         let promoting = self.epoch.newest.read().promoting.filter(|(_, until)| self.now < *until);
-        let members = &self.gate().members;
+        let members = &self.policy().members;
         let is_complete = |report: &Report| {
             report.seats_exactly(members)
                 && promoting.is_none_or(|(id, _)| report.has_voter(id) || members.get(id).is_none())
@@ -72,14 +72,14 @@ impl Turn<'_> {
         if self.node.every_report(is_complete) { Ok(()) } else { Err(Error::Unhealthy) }
     }
 
-    pub(super) fn check_heir(&self, heir: MemberId) -> Result<Response, Error> {
-        let can_lead =
-            self.gate().members.get(heir).is_some() && self.node.every_report(|report| report.has_voter(heir));
+    pub(super) fn check_successor(&self, successor: MemberId) -> Result<Response, Error> {
+        let can_lead = self.policy().members.get(successor).is_some()
+            && self.node.every_report(|report| report.has_voter(successor));
         if can_lead { Ok(Response::Done) } else { Err(Error::BadTransferee) }
     }
 
     pub(super) fn set_alarm(&mut self, alarm: Alarm, is_raised: bool) -> Result<Response, Error> {
-        let alarms = &self.gate().alarms;
+        let alarms = &self.policy().alarms;
         match (alarms.contains(alarm), is_raised) {
             (false, false) => return Ok(Response::Alarms(Vec::new())),
             (true, true) => {}
@@ -91,7 +91,7 @@ impl Turn<'_> {
     }
 
     pub(super) fn run_auth(&mut self, request: &AuthRequest) -> Result<Response, Error> {
-        let change = self.gate().auth.evaluate(request, self.node.host.entropy())?;
+        let change = self.policy().auth.evaluate(request, self.node.host.entropy())?;
         self.write_meta(MetaChange::Auth(change));
         Ok(Response::Auth(AuthResponse::Done))
     }

@@ -1,11 +1,11 @@
-//! The core against scripted servers, in virtual time.
+//! The dispatcher against scripted servers, in virtual time.
 
 use std::task::Waker;
 
 use super::*;
 use crate::api::{self, *};
 use crate::client::{Changes, Credentials, Error};
-use crate::wire::{self, Deframer, Info, Invocation, Kind, Outbox};
+use crate::wire::{self, Deframer, Info, Invocation, Kind, WriteBuffer};
 
 const A: usize = 0;
 const B: usize = 1;
@@ -32,7 +32,7 @@ struct Server {
 }
 
 struct World {
-    core: Core,
+    dispatcher: Dispatcher,
     now: Instant,
     servers: [Server; 3],
     primary: Option<usize>,
@@ -62,7 +62,13 @@ impl World {
         configure(&mut config);
         let now = Instant::now();
         let server = |_| Server { is_up: true, is_frozen: false, cluster: 1, connection: None, got: VecDeque::new() };
-        Self { core: Core::new(config, 7, now), now, servers: std::array::from_fn(server), primary: Some(B), term: 1 }
+        Self {
+            dispatcher: Dispatcher::new(config, 7, now),
+            now,
+            servers: std::array::from_fn(server),
+            primary: Some(B),
+            term: 1,
+        }
     }
 
     /// With one call behind it, and so on the connection that it will keep.
@@ -97,8 +103,8 @@ impl World {
 
     fn exchange(&mut self, server: usize) {
         let Some((id, mut deframer, mut has_preface)) = self.servers[server].connection.take() else { return };
-        let (mut outbox, mut answer) = (Outbox::default(), Vec::new());
-        if !self.servers[server].is_frozen && self.core.take_output(id, &mut outbox) {
+        let (mut outbox, mut answer) = (WriteBuffer::default(), Vec::new());
+        if !self.servers[server].is_frozen && self.dispatcher.take_output(id, &mut outbox) {
             deframer.push(outbox.buffer());
             if !std::mem::replace(&mut has_preface, true) {
                 assert_eq!(deframer.take_preface(), Some(Ok(wire::VERSION)));
@@ -123,22 +129,22 @@ impl World {
             self.servers[server].got.push_back((frame.id, got));
         }
         if !answer.is_empty() {
-            self.core.handle_bytes(self.now, id, &answer);
+            self.dispatcher.handle_bytes(self.now, id, &answer);
         }
-        self.servers[server].connection = self.core.is_open(id).then_some((id, deframer, has_preface));
+        self.servers[server].connection = self.dispatcher.is_open(id).then_some((id, deframer, has_preface));
     }
 
-    /// The core gets only the ticks that it asks for, and one after each input.
+    /// The dispatcher gets only the ticks that it asks for, and one after each input.
     fn run(&mut self, milliseconds: u64) {
         for step in 0..milliseconds {
             self.now += Duration::from_millis(1);
-            if step == 0 || self.core.next_tick().is_some_and(|at| at <= self.now) {
-                self.core.handle_tick(self.now);
+            if step == 0 || self.dispatcher.next_tick().is_some_and(|at| at <= self.now) {
+                self.dispatcher.handle_tick(self.now);
             }
-            while let Some((id, endpoint)) = self.core.poll_dial() {
+            while let Some((id, endpoint)) = self.dispatcher.poll_dial() {
                 match &mut self.servers[usize::from(endpoint.port)] {
                     server if server.is_up => server.connection = Some((id, Deframer::new(1 << 20), false)),
-                    _ => self.core.handle_closed(self.now, id, "refused"),
+                    _ => self.dispatcher.handle_closed(self.now, id, "refused"),
                 }
             }
             [A, B, C].into_iter().for_each(|server| self.exchange(server));
@@ -146,13 +152,13 @@ impl World {
     }
 
     fn call(&mut self, request: Request) -> JobKey {
-        let key = self.core.call(self.now, request, TIMEOUT);
+        let key = self.dispatcher.call(self.now, request, TIMEOUT);
         self.run(3);
         key
     }
 
     fn open(&mut self, source: Source) -> JobKey {
-        let key = self.core.open(self.now, source, TIMEOUT);
+        let key = self.dispatcher.open(self.now, source, TIMEOUT);
         self.run(3);
         key
     }
@@ -169,7 +175,7 @@ impl World {
     fn send(&mut self, server: usize, put: impl FnOnce(&mut Vec<u8>)) {
         let mut bytes = Vec::new();
         put(&mut bytes);
-        self.core.handle_bytes(self.now, self.servers[server].connection.as_ref().unwrap().0, &bytes);
+        self.dispatcher.handle_bytes(self.now, self.servers[server].connection.as_ref().unwrap().0, &bytes);
         self.run(5);
     }
 
@@ -202,7 +208,7 @@ impl World {
     fn kill(&mut self, server: usize) {
         self.servers[server].is_up = false;
         if let Some((id, ..)) = self.servers[server].connection.take() {
-            self.core.handle_closed(self.now, id, "reset");
+            self.dispatcher.handle_closed(self.now, id, "reset");
         }
     }
 
@@ -214,18 +220,18 @@ impl World {
     }
 
     fn outcome(&mut self, key: JobKey) -> Option<Result<Response>> {
-        let Poll::Ready(outcome) = self.core.poll_call(key, &mut Context::from_waker(Waker::noop())) else {
+        let Poll::Ready(outcome) = self.dispatcher.poll_call(key, &mut Context::from_waker(Waker::noop())) else {
             return None;
         };
         Some(outcome.map(|reply| reply.response))
     }
 
     fn item(&mut self, key: JobKey) -> Poll<Result<Option<Item>>> {
-        self.core.poll_item(key, &mut Context::from_waker(Waker::noop()))
+        self.dispatcher.poll_item(key, &mut Context::from_waker(Waker::noop()))
     }
 
     fn connected(&mut self) -> Vec<usize> {
-        self.core.sleep(self.now, TIMEOUT);
+        self.dispatcher.sleep(self.now, TIMEOUT);
         self.run(600);
         [A, B, C].into_iter().filter(|&server| self.servers[server].connection.is_some()).collect()
     }

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use super::job::{Work, owner_of};
-use super::{ConnectionId, Core, JobKey};
+use super::{ConnectionId, Dispatcher, JobKey};
 use crate::api::{Error, Header, Reply};
 use crate::wire::{Deframer, Frame, Info, Kind, VERSION};
 
-impl Core {
+impl Dispatcher {
     pub fn handle_bytes(&mut self, now: Instant, id: ConnectionId, bytes: &[u8]) {
         self.now = now;
         let Some(connection) = self.router.get_mut(id) else { return };

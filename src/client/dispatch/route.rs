@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::job::Job;
-use super::{Core, backoff, sooner};
+use super::{Dispatcher, backoff, sooner};
 use crate::api::{self, ClusterId, Term, WatchResponse};
 use crate::client::{Cause, Endpoint};
-use crate::wire::{self, Deframer, Frame, Info, Kind, Outbox, REPLY_BYTES_MAX};
+use crate::wire::{self, Deframer, Frame, Info, Kind, REPLY_BYTES_MAX, WriteBuffer};
 
 /// How often connections are looked at while calls wait, and how long one may be quiet before it is pinged.
 const CALL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -187,7 +187,7 @@ impl Router {
     }
 }
 
-impl Core {
+impl Dispatcher {
     /// A connection for the driver to make. Its bytes may be taken before it is made.
     pub fn poll_dial(&mut self) -> Option<(ConnectionId, Endpoint)> {
         let connection = self.router.connections.iter_mut().find(|connection| !connection.is_dialled)?;
@@ -205,7 +205,7 @@ impl Core {
     }
 
     /// Moves the bytes to be written into the `empty` outbox. False if there are none.
-    pub fn take_output(&mut self, id: ConnectionId, empty: &mut Outbox) -> bool {
+    pub fn take_output(&mut self, id: ConnectionId, empty: &mut WriteBuffer) -> bool {
         let Some(connection) = self.router.get_mut(id).filter(|connection| !connection.unwritten.is_empty()) else {
             return false;
         };
