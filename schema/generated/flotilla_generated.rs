@@ -1555,6 +1555,182 @@ impl<'a> ::flatbuffers::Verifiable for ReplyBody {
 impl ::flatbuffers::SimpleToVerifyInSlice for ReplyBody {}
 pub struct ReplyBodyUnionTableOffset {}
 
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BATCH_OP: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BATCH_OP: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BATCH_OP: [BatchOp; 3] = [
+  BatchOp::Put,
+  BatchOp::Get,
+  BatchOp::SerializableGet,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct BatchOp(pub u8);
+#[allow(non_upper_case_globals)]
+impl BatchOp {
+  pub const Put: Self = Self(0);
+  pub const Get: Self = Self(1);
+  pub const SerializableGet: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Put,
+    Self::Get,
+    Self::SerializableGet,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Put => Some("Put"),
+      Self::Get => Some("Get"),
+      Self::SerializableGet => Some("SerializableGet"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for BatchOp {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for BatchOp {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for BatchOp {
+    type Output = BatchOp;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for BatchOp {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for BatchOp {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for BatchOp {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BATCH_RESULT: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BATCH_RESULT: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BATCH_RESULT: [BatchResult; 3] = [
+  BatchResult::Put,
+  BatchResult::Missing,
+  BatchResult::Found,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct BatchResult(pub u8);
+#[allow(non_upper_case_globals)]
+impl BatchResult {
+  pub const Put: Self = Self(0);
+  pub const Missing: Self = Self(1);
+  pub const Found: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Put,
+    Self::Missing,
+    Self::Found,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Put => Some("Put"),
+      Self::Missing => Some("Missing"),
+      Self::Found => Some("Found"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for BatchResult {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for BatchResult {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for BatchResult {
+    type Output = BatchResult;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for BatchResult {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for BatchResult {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for BatchResult {}
 // struct Alarm, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -8150,6 +8326,430 @@ impl ::core::fmt::Debug for TxnResult<'_> {
       ds.finish()
   }
 }
+pub enum BatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Many plain puts and gets, in columns with one entry for each call. It means what a REQUEST frame for each would.
+pub struct Batch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Batch<'a> {
+  type Inner = Batch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Batch<'a> {
+  pub const VT_IDS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OPS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_KEY_LENGTHS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VALUE_LENGTHS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CALLS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 16;
+  pub const VT_DONE_BELOW: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Batch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BatchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Batch<'bldr>> {
+    let mut builder = BatchBuilder::new(_fbb);
+    builder.add_done_below(args.done_below);
+    builder.add_session(args.session);
+    if let Some(x) = args.calls { builder.add_calls(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.value_lengths { builder.add_value_lengths(x); }
+    if let Some(x) = args.key_lengths { builder.add_key_lengths(x); }
+    if let Some(x) = args.ops { builder.add_ops(x); }
+    if let Some(x) = args.ids { builder.add_ids(x); }
+    builder.finish()
+  }
+
+
+  /// Each is what the frame's id would have been.
+  #[inline]
+  pub fn ids(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Batch::VT_IDS, None)}
+  }
+  #[inline]
+  pub fn ops(&self) -> Option<::flatbuffers::Vector<'a, BatchOp>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, BatchOp>>>(Batch::VT_OPS, None)}
+  }
+  #[inline]
+  pub fn key_lengths(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Batch::VT_KEY_LENGTHS, None)}
+  }
+  /// 0 for a get.
+  #[inline]
+  pub fn value_lengths(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Batch::VT_VALUE_LENGTHS, None)}
+  }
+  /// The first call's key and value, then the second's, and so on.
+  #[inline]
+  pub fn data(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Batch::VT_DATA, None)}
+  }
+  /// With `session` and `done_below`, each put's Once; 0 for a call that has none. All are first attempts.
+  #[inline]
+  pub fn calls(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Batch::VT_CALLS, None)}
+  }
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Batch::VT_SESSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn done_below(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Batch::VT_DONE_BELOW, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Batch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ids", Self::VT_IDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BatchOp>>>("ops", Self::VT_OPS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("key_lengths", Self::VT_KEY_LENGTHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("value_lengths", Self::VT_VALUE_LENGTHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("calls", Self::VT_CALLS, false)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<u64>("done_below", Self::VT_DONE_BELOW, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BatchArgs<'a> {
+    pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub ops: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BatchOp>>>,
+    pub key_lengths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub value_lengths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub calls: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub session: u64,
+    pub done_below: u64,
+}
+impl<'a> Default for BatchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BatchArgs {
+      ids: None,
+      ops: None,
+      key_lengths: None,
+      value_lengths: None,
+      data: None,
+      calls: None,
+      session: 0,
+      done_below: 0,
+    }
+  }
+}
+
+pub struct BatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BatchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ids(&mut self, ids: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_IDS, ids);
+  }
+  #[inline]
+  pub fn add_ops(&mut self, ops: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , BatchOp>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_OPS, ops);
+  }
+  #[inline]
+  pub fn add_key_lengths(&mut self, key_lengths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_KEY_LENGTHS, key_lengths);
+  }
+  #[inline]
+  pub fn add_value_lengths(&mut self, value_lengths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_VALUE_LENGTHS, value_lengths);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_calls(&mut self, calls: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_CALLS, calls);
+  }
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(Batch::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn add_done_below(&mut self, done_below: u64) {
+    self.fbb_.push_slot::<u64>(Batch::VT_DONE_BELOW, done_below, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BatchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BatchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Batch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Batch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Batch");
+      ds.field("ids", &self.ids());
+      ds.field("ops", &self.ops());
+      ds.field("key_lengths", &self.key_lengths());
+      ds.field("value_lengths", &self.value_lengths());
+      ds.field("data", &self.data());
+      ds.field("calls", &self.calls());
+      ds.field("session", &self.session());
+      ds.field("done_below", &self.done_below());
+      ds.finish()
+  }
+}
+pub enum ResultsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers to calls that came in batches, in columns. It means what a REPLY frame for each would.
+pub struct Results<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Results<'a> {
+  type Inner = Results<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Results<'a> {
+  pub const VT_HEADER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IDS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RESULTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REVISIONS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STAMPS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_VALUE_LENGTHS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_VALUES: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Results { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResultsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Results<'bldr>> {
+    let mut builder = ResultsBuilder::new(_fbb);
+    if let Some(x) = args.values { builder.add_values(x); }
+    if let Some(x) = args.value_lengths { builder.add_value_lengths(x); }
+    if let Some(x) = args.stamps { builder.add_stamps(x); }
+    if let Some(x) = args.revisions { builder.add_revisions(x); }
+    if let Some(x) = args.results { builder.add_results(x); }
+    if let Some(x) = args.ids { builder.add_ids(x); }
+    if let Some(x) = args.header { builder.add_header(x); }
+    builder.finish()
+  }
+
+
+  /// The header of every reply, but for its revision.
+  #[inline]
+  pub fn header(&self) -> &'a Header {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Header>(Results::VT_HEADER, None).unwrap()}
+  }
+  /// This and the next two have one entry for each answer.
+  #[inline]
+  pub fn ids(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Results::VT_IDS, None)}
+  }
+  #[inline]
+  pub fn results(&self) -> Option<::flatbuffers::Vector<'a, BatchResult>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, BatchResult>>>(Results::VT_RESULTS, None)}
+  }
+  #[inline]
+  pub fn revisions(&self) -> Option<::flatbuffers::Vector<'a, i64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i64>>>(Results::VT_REVISIONS, None)}
+  }
+  /// This and the next have one entry for each Found. Its key is the one that was asked for.
+  #[inline]
+  pub fn stamps(&self) -> Option<::flatbuffers::Vector<'a, Stamp>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Stamp>>>(Results::VT_STAMPS, None)}
+  }
+  #[inline]
+  pub fn value_lengths(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Results::VT_VALUE_LENGTHS, None)}
+  }
+  /// Their values, end to end.
+  #[inline]
+  pub fn values(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Results::VT_VALUES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Results<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Header>("header", Self::VT_HEADER, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ids", Self::VT_IDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BatchResult>>>("results", Self::VT_RESULTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i64>>>("revisions", Self::VT_REVISIONS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Stamp>>>("stamps", Self::VT_STAMPS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("value_lengths", Self::VT_VALUE_LENGTHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("values", Self::VT_VALUES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResultsArgs<'a> {
+    pub header: Option<&'a Header>,
+    pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub results: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BatchResult>>>,
+    pub revisions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i64>>>,
+    pub stamps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Stamp>>>,
+    pub value_lengths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ResultsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResultsArgs {
+      header: None, // required field
+      ids: None,
+      results: None,
+      revisions: None,
+      stamps: None,
+      value_lengths: None,
+      values: None,
+    }
+  }
+}
+
+pub struct ResultsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResultsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_header(&mut self, header: &Header) {
+    self.fbb_.push_slot_always::<&Header>(Results::VT_HEADER, header);
+  }
+  #[inline]
+  pub fn add_ids(&mut self, ids: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_IDS, ids);
+  }
+  #[inline]
+  pub fn add_results(&mut self, results: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , BatchResult>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_RESULTS, results);
+  }
+  #[inline]
+  pub fn add_revisions(&mut self, revisions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_REVISIONS, revisions);
+  }
+  #[inline]
+  pub fn add_stamps(&mut self, stamps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Stamp>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_STAMPS, stamps);
+  }
+  #[inline]
+  pub fn add_value_lengths(&mut self, value_lengths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_VALUE_LENGTHS, value_lengths);
+  }
+  #[inline]
+  pub fn add_values(&mut self, values: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Results::VT_VALUES, values);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResultsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResultsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Results<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Results::VT_HEADER,"header");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Results<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Results");
+      ds.field("header", &self.header());
+      ds.field("ids", &self.ids());
+      ds.field("results", &self.results());
+      ds.field("revisions", &self.revisions());
+      ds.field("stamps", &self.stamps());
+      ds.field("value_lengths", &self.value_lengths());
+      ds.field("values", &self.values());
+      ds.finish()
+  }
+}
 pub enum FailureOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -8306,6 +8906,9 @@ impl<'a> Info<'a> {
   pub const VT_REPLY_BYTES_MAX: ::flatbuffers::VOffsetT = 14;
   pub const VT_IN_FLIGHT_MAX: ::flatbuffers::VOffsetT = 16;
   pub const VT_STREAMS_MAX: ::flatbuffers::VOffsetT = 18;
+  pub const VT_BATCH_CALLS_MAX: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CORE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_CORE_COUNT: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8318,6 +8921,9 @@ impl<'a> Info<'a> {
   ) -> ::flatbuffers::WIPOffset<Info<'bldr>> {
     let mut builder = InfoBuilder::new(_fbb);
     builder.add_primary(args.primary);
+    builder.add_core_count(args.core_count);
+    builder.add_core(args.core);
+    builder.add_batch_calls_max(args.batch_calls_max);
     builder.add_streams_max(args.streams_max);
     builder.add_in_flight_max(args.in_flight_max);
     builder.add_reply_bytes_max(args.reply_bytes_max);
@@ -8391,6 +8997,29 @@ impl<'a> Info<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Info::VT_STREAMS_MAX, Some(0)).unwrap()}
   }
+  /// The most calls in a Batch. 0 if the server takes none.
+  #[inline]
+  pub fn batch_calls_max(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Info::VT_BATCH_CALLS_MAX, Some(0)).unwrap()}
+  }
+  /// The core that serves this connection, from 0. Core `c` owns the shards whose number is `c` modulo `core_count`.
+  #[inline]
+  pub fn core(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Info::VT_CORE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn core_count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Info::VT_CORE_COUNT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Info<'_> {
@@ -8407,6 +9036,9 @@ impl ::flatbuffers::Verifiable for Info<'_> {
      .visit_field::<u32>("reply_bytes_max", Self::VT_REPLY_BYTES_MAX, false)?
      .visit_field::<u32>("in_flight_max", Self::VT_IN_FLIGHT_MAX, false)?
      .visit_field::<u32>("streams_max", Self::VT_STREAMS_MAX, false)?
+     .visit_field::<u32>("batch_calls_max", Self::VT_BATCH_CALLS_MAX, false)?
+     .visit_field::<u32>("core", Self::VT_CORE, false)?
+     .visit_field::<u32>("core_count", Self::VT_CORE_COUNT, false)?
      .finish();
     Ok(())
   }
@@ -8420,6 +9052,9 @@ pub struct InfoArgs<'a> {
     pub reply_bytes_max: u32,
     pub in_flight_max: u32,
     pub streams_max: u32,
+    pub batch_calls_max: u32,
+    pub core: u32,
+    pub core_count: u32,
 }
 impl<'a> Default for InfoArgs<'a> {
   #[inline]
@@ -8433,6 +9068,9 @@ impl<'a> Default for InfoArgs<'a> {
       reply_bytes_max: 0,
       in_flight_max: 0,
       streams_max: 0,
+      batch_calls_max: 0,
+      core: 0,
+      core_count: 0,
     }
   }
 }
@@ -8475,6 +9113,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Info::VT_STREAMS_MAX, streams_max, 0);
   }
   #[inline]
+  pub fn add_batch_calls_max(&mut self, batch_calls_max: u32) {
+    self.fbb_.push_slot::<u32>(Info::VT_BATCH_CALLS_MAX, batch_calls_max, 0);
+  }
+  #[inline]
+  pub fn add_core(&mut self, core: u32) {
+    self.fbb_.push_slot::<u32>(Info::VT_CORE, core, 0);
+  }
+  #[inline]
+  pub fn add_core_count(&mut self, core_count: u32) {
+    self.fbb_.push_slot::<u32>(Info::VT_CORE_COUNT, core_count, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InfoBuilder {
@@ -8501,6 +9151,9 @@ impl ::core::fmt::Debug for Info<'_> {
       ds.field("reply_bytes_max", &self.reply_bytes_max());
       ds.field("in_flight_max", &self.in_flight_max());
       ds.field("streams_max", &self.streams_max());
+      ds.field("batch_calls_max", &self.batch_calls_max());
+      ds.field("core", &self.core());
+      ds.field("core_count", &self.core_count());
       ds.finish()
   }
 }

@@ -204,6 +204,10 @@ impl Service {
         (self.spawner)(Box::pin(task));
     }
 
+    pub fn core_index(&self) -> usize {
+        self.index
+    }
+
     pub fn now(&self) -> Moment {
         self.shared.now()
     }

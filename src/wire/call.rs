@@ -28,6 +28,11 @@ pub struct Info {
     pub reply_bytes_max: u32,
     pub in_flight_max: u32,
     pub streams_max: u32,
+    /// 0 if the server takes no batch.
+    pub batch_calls_max: u32,
+    /// The core that serves the connection.
+    pub core: u32,
+    pub core_count: u32,
 }
 
 pub fn put_request(out: &mut Vec<u8>, id: u64, request: &Request, once: Option<Once>) {
@@ -211,6 +216,9 @@ impl Encode for Info {
             reply_bytes_max: self.reply_bytes_max,
             in_flight_max: self.in_flight_max,
             streams_max: self.streams_max,
+            batch_calls_max: self.batch_calls_max,
+            core: self.core,
+            core_count: self.core_count,
         };
         schema::Info::create(builder, &args)
     }
@@ -229,6 +237,9 @@ impl Decode for Info {
             reply_bytes_max: table.reply_bytes_max(),
             in_flight_max: table.in_flight_max(),
             streams_max: table.streams_max(),
+            batch_calls_max: table.batch_calls_max(),
+            core: table.core(),
+            core_count: table.core_count(),
         })
     }
 }

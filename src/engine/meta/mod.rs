@@ -25,6 +25,15 @@ pub struct Meta {
     pub alarms: Alarms,
     /// The oldest readable revision; 0 if nothing has been compacted.
     pub compacted: Revision,
+    pub format: Format,
+}
+
+/// What the cluster's logs and peer messages may hold. It rises by a logged step, once every member can read the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Archive, Serialize, Deserialize)]
+pub enum Format {
+    #[default]
+    V1,
+    V2,
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
@@ -47,6 +56,7 @@ pub enum MetaChange {
         now: LeaseTime,
         deadlines: Vec<(LeaseId, LeaseTime)>,
     },
+    RaiseFormat(Format),
 }
 
 impl MetaChange {
@@ -69,6 +79,7 @@ impl Meta {
             MetaChange::RaiseAlarm(alarm) => self.alarms.raise(*alarm),
             MetaChange::DisarmAlarm(alarm) => self.alarms.disarm(*alarm),
             MetaChange::Compact(revision) => self.compacted = *revision,
+            MetaChange::RaiseFormat(format) => self.format = self.format.max(*format),
             MetaChange::PutLease(id, lease) => self.leases.put(*id, *lease),
             MetaChange::RevokeLease(id) => self.leases.remove(*id),
             MetaChange::RenewLease(id) => self.leases.set_deadline(*id, None),
@@ -88,6 +99,7 @@ impl Meta {
         changes.extend(self.auth.to_changes().into_iter().map(MetaChange::Auth));
         changes.extend(self.alarms.iter().map(MetaChange::RaiseAlarm));
         changes.push(MetaChange::Compact(self.compacted));
+        changes.extend((self.format > Format::V1).then_some(MetaChange::RaiseFormat(self.format)));
         changes.push(MetaChange::LeaseClock { now: self.leases.clock(), deadlines: Vec::new() });
         changes.into_iter().chain(self.leases.into_entries().map(|(id, lease)| MetaChange::PutLease(id, lease)))
     }

@@ -91,6 +91,9 @@ fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
         reply_bytes_max: REPLY_BYTES_MAX as u32,
         in_flight_max: IN_FLIGHT_MAX as u32,
         streams_max: STREAMS_MAX as u32,
+        batch_calls_max: 0,
+        core: service.core_index() as u32,
+        core_count: node.identity().core_count as u32,
     };
     wire::put_message(out, Kind::INFO, id, &info);
 }
