@@ -11,9 +11,11 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::api::{LeaseId, Revision};
+use crate::engine::meta::Format;
 
 pub const MAGIC: &[u8; 16] = b"FLOTILLA BACKUP\n";
-pub const FORMAT_VERSION: u32 = 1;
+/// The newest that this build reads. A file has the version of the cluster that it was taken from.
+pub const FORMAT_VERSION: u32 = Format::NEWEST.number();
 
 /// The kinds of section.
 pub(super) mod section {

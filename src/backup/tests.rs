@@ -183,7 +183,7 @@ fn a_backup_cannot_bring_its_own_signing_key() {
 #[test]
 fn a_newer_format_is_refused() {
     let mut file = back_up(&mut Store::new(1), |_| {}).unwrap();
-    file[MAGIC.len()] += 1;
+    file[MAGIC.len()] = FORMAT_VERSION as u8 + 1;
     reseal(&mut file);
     assert!(matches!(read_bytes(&file), Err(BackupError::NewerFormat(version)) if version == FORMAT_VERSION + 1));
 }

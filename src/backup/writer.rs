@@ -3,11 +3,11 @@
 use bytes::BufMut;
 use sha2::{Digest, Sha256};
 
-use super::format::{FORMAT_VERSION, Head, MAGIC, SavedLease, section};
+use super::format::{Head, MAGIC, SavedLease, section};
 use super::trailer::BODY_MULTIPLE_BYTES;
 use crate::api::{Error, Revision};
 use crate::engine::auth::AuthChange;
-use crate::engine::meta::{Meta, MetaChange};
+use crate::engine::meta::{Format, Meta, MetaChange};
 use crate::engine::mvcc::{Replica, Versions};
 use crate::engine::types::{Encode, ShardId};
 
@@ -19,6 +19,7 @@ const AUTH_CHANGES_PER_STEP: usize = 16;
 
 /// The bytes of a backup, in bounded steps, while the node goes on serving.
 pub struct Writer {
+    format: Format,
     revision: Revision,
     compacted: Revision,
     is_auth_enabled: bool,
@@ -41,6 +42,7 @@ impl Writer {
             _ => None,
         });
         Self {
+            format: meta.format,
             revision,
             compacted: meta.compacted,
             is_auth_enabled: meta.auth.is_enabled(),
@@ -73,7 +75,10 @@ impl Writer {
         let Self { revision, compacted, is_auth_enabled, .. } = *self;
         if self.written_bytes == 0 {
             let head = Head { revision, compacted, shard_count: replica.shard_count() as u32, is_auth_enabled };
-            return Ok(([MAGIC, &FORMAT_VERSION.to_le_bytes()[..], &encode(section::HEAD, &head, 0)].concat(), false));
+            return Ok((
+                [MAGIC, &self.format.number().to_le_bytes()[..], &encode(section::HEAD, &head, 0)].concat(),
+                false,
+            ));
         }
         let auth: Vec<_> = self.auth.by_ref().take(AUTH_CHANGES_PER_STEP).collect();
         if !auth.is_empty() {

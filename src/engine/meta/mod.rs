@@ -36,6 +36,21 @@ pub enum Format {
     V2,
 }
 
+impl Format {
+    /// The newest that this build reads.
+    pub const NEWEST: Self = Self::V2;
+
+    /// As files and handshakes state it.
+    pub const fn number(self) -> u32 {
+        self as u32 + 1
+    }
+
+    /// The newest that this build shares with one that reads up to `number`.
+    pub fn shared_with(number: u32) -> Self {
+        if number >= Self::V2.number() { Self::V2 } else { Self::V1 }
+    }
+}
+
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub enum MetaChange {
     Auth(AuthChange),

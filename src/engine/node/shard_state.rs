@@ -11,7 +11,7 @@ use parking_lot::MutexGuard;
 use super::NodeLimits;
 use crate::api::{AlarmKind, Error, Revision, Term};
 use crate::engine::auth::AuthState;
-use crate::engine::meta::{Alarms, Members, Meta};
+use crate::engine::meta::{Alarms, Format, Members, Meta};
 use crate::engine::mvcc::Partition;
 use crate::engine::order::{Receipts, Record};
 use crate::engine::types::Position;
@@ -26,6 +26,8 @@ pub(super) struct Policy {
     pub members: Members,
     pub alarms: Alarms,
     pub compacted: Revision,
+    /// Nothing of a later format may be logged or sent.
+    pub format: Format,
 }
 
 impl Policy {
@@ -35,6 +37,7 @@ impl Policy {
             members: meta.members.clone(),
             alarms: meta.alarms.clone(),
             compacted: meta.compacted,
+            format: meta.format,
         }
     }
 

@@ -3,6 +3,7 @@
 //! Locks are taken in this order: slots in ascending order, an epoch's newest state, the visibility. Every other lock
 //! is held alone or last.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
@@ -19,6 +20,7 @@ use super::status::{Counters, Gauges};
 use super::visibility::Visibility;
 use super::{Halt, Host, Identity, Settings};
 use crate::api::{Header, MemberId, Revision, Term};
+use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
 use crate::engine::types::{Position, ShardId, ShardSet};
 
@@ -38,6 +40,8 @@ pub struct Node {
     pub(super) standing_version: Version,
     pub(super) reports_version: Version,
     standing: Mutex<Standing>,
+    /// The newest format that each member reads, as it last said in this life of the process.
+    formats: Mutex<BTreeMap<MemberId, Format>>,
     /// The highest epoch that this node has known. Clients rely on it never falling.
     term: AtomicU64,
     /// The first epoch of this process as primary, or 0. It knows nothing of calls forwarded to earlier ones.
@@ -105,6 +109,7 @@ impl Node {
         Arc::new(Self {
             shards: (0..identity.shard_count).map(shard).collect(),
             cores: (0..identity.core_count).map(core).collect(),
+            formats: Mutex::new([(identity.member, Format::NEWEST)].into()),
             identity,
             settings,
             host,
@@ -141,6 +146,17 @@ impl Node {
 
     pub fn primary(&self) -> Option<MemberId> {
         self.standing.lock().primary.map(|primary| primary.member)
+    }
+
+    /// Takes what a member has said in a handshake.
+    pub fn note_format_of(&self, member: MemberId, format: Format) {
+        self.formats.lock().insert(member, format);
+    }
+
+    /// The newest format that all of them are known to read.
+    pub fn format_read_by(&self, members: impl Iterator<Item = MemberId>) -> Format {
+        let formats = self.formats.lock();
+        members.map(|member| formats.get(&member).copied().unwrap_or_default()).min().unwrap_or(Format::NEWEST)
     }
 
     /// The header of a reply about the present.

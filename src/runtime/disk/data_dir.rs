@@ -15,6 +15,7 @@ use super::files::RealFiles;
 use super::sealed;
 use crate::api::{ClusterId, Member, MemberId, Term};
 use crate::config::{Founding, urls};
+use crate::engine::meta::Format;
 use crate::engine::node::{self, Image, Salvage};
 use crate::engine::storage::{ShardStorage, StorageError, replace_shards};
 use crate::engine::types::{SHARDS_MAX, ShardSet};
@@ -47,6 +48,27 @@ impl MemberIdentity {
 
     pub fn member(&self) -> MemberId {
         MemberId(self.member)
+    }
+}
+
+/// The newest format that a store may hold. Every build reads the identity first, so it is stated there.
+pub struct FormatMark {
+    path: PathBuf,
+    format: Format,
+}
+
+impl FormatMark {
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Once it returns, a build that doesn't read `format` refuses the store.
+    pub fn raise(&mut self, format: Format) -> anyhow::Result<()> {
+        if format > self.format {
+            sealed::write_as(format, &self.path, &sealed::read::<MemberIdentity>(&self.path)?)?;
+            self.format = format;
+        }
+        Ok(())
     }
 }
 
@@ -125,7 +147,7 @@ impl DataDir {
 
         // The cluster's id changes first: a member that has become its own quorum must never reach its former peers.
         let identity = MemberIdentity { cluster: u64::from_le_bytes(random_bytes()).max(1), ..identity };
-        sealed::write(&self.store().join(IDENTITY), &identity)?;
+        sealed::write_as(Format::NEWEST, &self.store().join(IDENTITY), &identity)?;
         Book::create(self.store().join(PEERS), &[])?;
         replace_shards(files, |files| node::found(files, &image, term)).with_context(failure)?;
         tracing::warn!(
@@ -137,6 +159,11 @@ impl DataDir {
 
     pub(in crate::runtime) fn book(&self) -> anyhow::Result<Book> {
         Book::open(self.store().join(PEERS))
+    }
+
+    pub(in crate::runtime) fn format_mark(&self) -> anyhow::Result<FormatMark> {
+        let path = self.store().join(IDENTITY);
+        Ok(FormatMark { format: sealed::read_with_format::<MemberIdentity>(&path)?.0, path })
     }
 
     fn create(

@@ -10,15 +10,21 @@ use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::engine::meta::Format;
 use crate::runtime::net::descriptors::patiently;
 
 const MAGIC: &str = "flotilla ";
-const VERSION: u32 = 1;
+const VERSION: u32 = Format::NEWEST.number();
 
 /// When it returns the new contents are durable. A crash before that leaves the old or the new.
 pub fn write(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
+    write_as(Format::V1, path, value)
+}
+
+/// A build that doesn't read `format` refuses the file, and says so.
+pub fn write_as(format: Format, path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
     let body = serde_json::to_string_pretty(value)? + "\n";
-    let text = format!("{MAGIC}{VERSION} {}\n{body}", checksum(body.as_bytes()));
+    let text = format!("{MAGIC}{} {}\n{body}", format.number(), checksum(body.as_bytes()));
     let draft = path.with_extension("new");
     let replace = || {
         let mut file = patiently(|| File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft))?;
@@ -31,7 +37,11 @@ pub fn write(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let bytes = fs::read(path).with_context(|| format!("can't read {path:?}"))?;
+    Ok(read_with_format(path)?.1)
+}
+
+pub fn read_with_format<T: DeserializeOwned>(path: &Path) -> anyhow::Result<(Format, T)> {
+    let bytes = patiently(|| fs::read(path)).with_context(|| format!("can't read {path:?}"))?;
     let damaged = || {
         format!("{path:?} is damaged: remove this member from its cluster, and add it again with an empty directory")
     };
@@ -42,8 +52,8 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
         version <= VERSION,
         "{path:?} has format {version}, and this build reads up to {VERSION}: run the newer Flotilla that wrote it"
     );
-    ensure!(version == VERSION && stated == checksum(body.as_bytes()), damaged());
-    serde_json::from_str(body).with_context(damaged)
+    ensure!(version > 0 && stated == checksum(body.as_bytes()), damaged());
+    Ok((Format::shared_with(version), serde_json::from_str(body).with_context(damaged)?))
 }
 
 fn checksum(body: &[u8]) -> String {

@@ -74,6 +74,10 @@ impl Book {
         Ok(Recognition::Accepted)
     }
 
+    pub fn members(&self) -> impl Iterator<Item = MemberId> {
+        self.pages.keys().copied().map(MemberId)
+    }
+
     pub fn has_met(&self, member: MemberId) -> bool {
         self.pages.get(&member.0).is_some_and(|page| page.directory.is_some())
     }

@@ -75,7 +75,8 @@ fn example_word(rng: &mut Rng) -> Vec<u8> {
         2 => encode_word(&Answer::Description(Description { cluster, shard_count, members })),
         3 => encode_word(&Answer::Refused(Refusal::Cluster(cluster, member))),
         4 => encode_word(&Answer::Refused(Refusal::Certificate(String::arbitrary(rng) + "\n"))),
-        _ => encode_word(&Hello::Link { from, urls: Vec::arbitrary(rng), to: member, core: 1 }),
+        5 => encode_word(&Answer::Admitted { directory, reads: rng.u32(..) }),
+        _ => encode_word(&Hello::Link { from, urls: Vec::arbitrary(rng), to: member, core: 1, reads: Some(2) }),
     };
     word.unwrap()
 }

@@ -13,8 +13,9 @@ use super::book::{Book, Recognition};
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, Wire};
 use crate::api::{Member, MemberId};
 use crate::config::Address;
+use crate::engine::meta::Format;
 use crate::engine::node::{Lane, Node};
-use crate::runtime::disk::data_dir::{DirectoryId, MemberIdentity};
+use crate::runtime::disk::data_dir::{DataDir, DirectoryId, FormatMark, MemberIdentity};
 use crate::runtime::net::listen::{Room, Seat};
 use crate::runtime::net::tls::{Certificate, Tls};
 use crate::runtime::process::mail::{Letter, Mail, Report};
@@ -34,6 +35,8 @@ pub struct Gate {
     checks_address: bool,
     /// Held across durable writes, so no executor may take it.
     book: Mutex<Book>,
+    /// The same holds for this, which is taken after the book.
+    format_mark: Mutex<FormatMark>,
     handshakes: Arc<Room>,
     /// The connections that are asked for. A peer is in here exactly while a thread dials it.
     orders: Mutex<HashMap<MemberId, Vec<(usize, Lane)>>>,
@@ -45,30 +48,34 @@ impl Gate {
     pub fn new(
         identity: MemberIdentity,
         urls: Vec<String>,
-        book: Book,
+        directory: &DataDir,
         node: Arc<Node>,
         mail: Mail,
         tls: Option<Arc<Tls>>,
         checks_address: bool,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> anyhow::Result<Arc<Self>> {
+        let gate = Self {
             identity,
             urls,
             node,
             mail,
             tls,
             checks_address,
-            book: Mutex::new(book),
+            book: Mutex::new(directory.book()?),
+            format_mark: Mutex::new(directory.format_mark()?),
             handshakes: Room::new("peer handshake", HANDSHAKES_MAX),
             orders: Mutex::default(),
             troubles: Mutex::default(),
-        })
+        };
+        gate.mark_format(&gate.book.lock(), gate.identity.member(), Format::NEWEST)?;
+        Ok(Arc::new(gate))
     }
 
     /// Records the members' addresses, and has every core connect to them. It blocks.
     pub fn list(&self, members: &[Member]) -> anyhow::Result<()> {
         let peers = members.iter().filter(|member| member.id != self.identity.member());
         peers.clone().try_for_each(|peer| self.book.lock().list(peer))?;
+        self.mark_format(&self.book.lock(), self.identity.member(), Format::NEWEST)?;
         self.mail.send_to_all(|| Letter::Peers(peers.clone().map(|peer| peer.id).collect()));
         Ok(())
     }
@@ -140,9 +147,12 @@ impl Gate {
         let mut wire = Wire::dial(address, self.tls.as_deref())?;
         let urls =
             self.node.meta().members.get(self.identity.member()).map_or(&self.urls, |own| &own.peer_urls).clone();
-        wire.say(&Hello::Link { from: self.identity, urls, to: peer.0, core })?;
+        wire.say(&Hello::Link { from: self.identity, urls, to: peer.0, core, reads: Some(Format::NEWEST.number()) })?;
         match wire.hear()? {
-            Answer::Welcome(directory) => self.recognize(peer, directory, &[])??,
+            Answer::Welcome(directory) => self.recognize(peer, directory, &[], Format::V1)??,
+            Answer::Admitted { directory, reads } => {
+                self.recognize(peer, directory, &[], Format::shared_with(reads))??
+            }
             Answer::Refused(Refusal::Removed(_)) => {
                 self.mail.report(Report::Removed);
                 bail!(Refusal::Removed(self.identity.member));
@@ -185,9 +195,13 @@ impl Gate {
         });
         let refusal = match hello {
             Ok(Hello::Describe) => return wire.say(&Answer::Description(self.describe())),
-            Ok(Hello::Link { from, urls, to, core }) => match self.judge(from, &urls, to)? {
+            Ok(Hello::Link { from, urls, to, core, reads }) => match self.judge(from, &urls, to, reads)? {
                 Ok(()) => {
-                    wire.say(&Answer::Welcome(self.identity.directory))?;
+                    let directory = self.identity.directory;
+                    wire.say(&match reads {
+                        Some(_) => Answer::Admitted { directory, reads: Format::NEWEST.number() },
+                        None => Answer::Welcome(directory),
+                    })?;
                     self.mail.send(
                         core % self.mail.core_count(),
                         Letter::Accepted { peer: from.member(), wire: Box::new(wire), seat },
@@ -218,7 +232,13 @@ impl Gate {
         self.node.meta().members.iter().flat_map(|member| member.peer_urls.clone()).collect()
     }
 
-    fn judge(&self, from: MemberIdentity, urls: &[String], to: u64) -> anyhow::Result<Result<(), Refusal>> {
+    fn judge(
+        &self,
+        from: MemberIdentity,
+        urls: &[String],
+        to: u64,
+        reads: Option<u32>,
+    ) -> anyhow::Result<Result<(), Refusal>> {
         let own = self.identity;
         Ok(Err(if from.cluster != own.cluster {
             Refusal::Cluster(from.cluster, own.cluster)
@@ -229,7 +249,7 @@ impl Gate {
         } else if self.node.meta().members.is_gone(from.member()) {
             Refusal::Removed(from.member)
         } else {
-            return self.recognize(from.member(), from.directory, urls);
+            return self.recognize(from.member(), from.directory, urls, reads.map_or(Format::V1, Format::shared_with));
         }))
     }
 
@@ -239,8 +259,20 @@ impl Gate {
         peer: MemberId,
         directory: DirectoryId,
         urls: &[String],
+        reads: Format,
     ) -> anyhow::Result<Result<(), Refusal>> {
-        match self.book.lock().recognize(peer, directory, urls) {
+        let mut book = self.book.lock();
+        let used = self.format_mark.lock().format();
+        if reads < used {
+            return Ok(Err(Refusal::outdated(peer, reads, used)));
+        }
+        let recognition = book.recognize(peer, directory, urls).and_then(|recognition| {
+            if recognition == Recognition::Accepted {
+                self.mark_format(&book, peer, reads)?;
+            }
+            Ok(recognition)
+        });
+        match recognition {
             Ok(Recognition::Accepted) => Ok(Ok(())),
             Ok(Recognition::OtherDirectory) => Ok(Err(Refusal::Wiped(peer.0))),
             Ok(Recognition::BookFull) => Ok(Err(Refusal::TooManyMembers)),
@@ -249,6 +281,15 @@ impl Gate {
                 bail!("the member can't be recorded")
             }
         }
+    }
+
+    /// Tells the engine what `member` reads. If that may set off the step to a newer format, the store is marked first.
+    fn mark_format(&self, book: &Book, member: MemberId, reads: Format) -> anyhow::Result<()> {
+        let meta = self.node.meta();
+        let others = book.members().filter(|other| *other != member && !meta.members.is_gone(*other));
+        self.format_mark.lock().raise(self.node.format_read_by(others).min(reads).max(meta.format))?;
+        self.node.note_format_of(member, reads);
+        Ok(())
     }
 
     fn describe(&self) -> Description {

@@ -15,12 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{ClusterId, MemberId};
 use crate::config::Address;
+use crate::engine::meta::Format;
 use crate::runtime::disk::data_dir::{DirectoryId, MemberIdentity};
 use crate::runtime::net::socket::{self, Socket, Stream};
 use crate::runtime::net::tls::{Certificate, Tls};
 
 const MAGIC: [u8; 4] = *b"FLPR";
-/// Covers all that follows on the connection, the engine's messages too.
+/// Of the words' framing. A word may gain fields, which older builds skip.
 const VERSION: u32 = 1;
 const WORD_BYTES_MAX: usize = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -31,16 +32,28 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Serialize, Deserialize)]
 pub enum Hello {
     /// Opens a connection on which the dialer's `core` sends messages.
-    Link { from: MemberIdentity, urls: Vec<String>, to: u64, core: usize },
+    Link {
+        from: MemberIdentity,
+        urls: Vec<String>,
+        to: u64,
+        core: usize,
+        /// The newest format that the dialer reads. A build that reads only the first says nothing.
+        reads: Option<u32>,
+    },
     /// From a node that is about to join.
     Describe,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
+    /// From or to a build that reads only the first format.
     Welcome(DirectoryId),
     Description(Description),
     Refused(Refusal),
+    Admitted {
+        directory: DirectoryId,
+        reads: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +98,17 @@ pub enum Refusal {
     TooManyMembers,
     #[error("the handshake can't be understood: {0:?}")]
     Unreadable(String),
+}
+
+impl Refusal {
+    /// It goes as text, which is all that the member's build can show of it.
+    pub fn outdated(member: MemberId, reads: Format, used: Format) -> Self {
+        Self::Unreadable(format!(
+            "the cluster uses format {}, and member {member} runs a build that reads up to {}: upgrade that member",
+            used.number(),
+            reads.number()
+        ))
+    }
 }
 
 /// A connection during its handshake, which may still move to any executor.

@@ -58,7 +58,7 @@ fn describe(address: &Address, tls: Option<&Tls>) -> anyhow::Result<Description>
     match wire.hear()? {
         Answer::Description(description) => Ok(description),
         Answer::Refused(refusal) => bail!(refusal),
-        Answer::Welcome(_) => bail!("it answered another question"),
+        Answer::Welcome(_) | Answer::Admitted { .. } => bail!("it answered another question"),
     }
 }
 

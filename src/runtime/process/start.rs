@@ -67,17 +67,16 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let named =
         Identity { cluster, member, name: config.founding.name, client_urls, shard_count, core_count: cpus.len() };
     let node = Node::new(named, config.settings, doorbells.clone());
-    let (peer_urls, book) = (urls(&config.founding.peer_urls), directory.book()?);
     let fleet = Arc::new(Fleet {
         gate: Gate::new(
             identity,
-            peer_urls,
-            book,
+            urls(&config.founding.peer_urls),
+            &directory,
             node.clone(),
             mail.clone(),
             peer_tls.clone(),
             config.checks_peer_address,
-        ),
+        )?,
         shared: Arc::new(Shared::new(node, config.limits)?),
         families: Families::new(),
         doorbells,

@@ -33,6 +33,7 @@ paths! {
     ReadCompacted: "a request named a compacted revision",
     WatchCompacted: "a watcher was told of a compaction",
     WatchFragment: "a revision reached a watcher in fragments",
+    Upgrade: "a member of a cluster that holds data was upgraded",
     MemberJoined: "a member was added",
     MemberRemoved: "a removed member exited",
     GracefulStop: "a node stopped on request",

@@ -10,6 +10,7 @@ use super::cluster::{Cluster, Crash, Setup};
 use super::coverage::Coverage;
 use super::nemesis::Nemesis;
 use super::workload::{Mix, Workload};
+use crate::engine::meta::Format;
 use crate::engine::node::AutoCompaction;
 use crate::engine::types::Moment;
 
@@ -56,6 +57,7 @@ fn draw_setup(rng: &mut Rng) -> Setup {
         nodes: [1, 3, 3, 3, 3, 5][rng.usize(..6)],
         shards: [1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7][rng.usize(..12)],
         cores_max: rng.usize(1..=3),
+        format: if rng.u8(..4) == 0 { Format::V1 } else { Format::NEWEST },
         // Idle polls and heartbeats are most of what a run costs.
         tick: Duration::from_millis(40),
         poll_latency: Duration::from_micros(10 << rng.u8(..7)),
@@ -89,6 +91,7 @@ enum Step {
     Wave,
     Request,
     Fault,
+    Upgrade(usize),
 }
 
 fn storm(cluster: &mut Cluster, workload: &mut Workload, rng: &mut Rng) {
@@ -96,11 +99,16 @@ fn storm(cluster: &mut Cluster, workload: &mut Workload, rng: &mut Rng) {
     let (fault_percent, burst_max) = (rng.u8(10..60), rng.usize(4..20));
     let mut agenda = Agenda::default();
     agenda.schedule(Moment(0), Step::Wave);
+    // Some upgrades fall due after the storm, so those runs stay on the old format.
+    for place in cluster.places() {
+        agenda.schedule(Moment(0) + up_to(rng, STORM * 9 / 8), Step::Upgrade(place));
+    }
     while let Some((now, step)) = agenda.take_due(Moment(0) + STORM) {
         cluster.run_until(now);
         match step {
             Step::Request => workload.act(cluster),
             Step::Fault => nemesis.strike(cluster),
+            Step::Upgrade(place) => cluster.upgrade(place),
             Step::Wave => {
                 nemesis.mend(cluster);
                 let length = (cluster.setup().network_latency + cluster.setup().disk_latency) * rng.u32(1..8);

@@ -124,7 +124,9 @@ impl Coordinator {
         let meta = self.node.expose_cut(cut);
         let outage = self.primary_heard.map(|heard| now - heard);
         let lessor = Lessor::new(&meta.leases, now, outage, self.rng.u64(..));
+        let has_due_step = self.due_format(meta.format, &meta.members).is_some();
         let epoch = Arc::new(Epoch::new(term, cut, begins, Newest { meta, lessor, promoting: None }));
+        epoch.set_paused(has_due_step);
         let _later_epochs_leave_it = self.node.first_term_led.compare_exchange(0, term.0, AcqRel, Acquire);
         let primary = Some(Primary { member: self.own(), term });
         self.note_primary(primary);

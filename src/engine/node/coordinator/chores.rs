@@ -96,7 +96,7 @@ impl Coordinator {
     }
 
     /// Makes a change that needs no answer, if this node is an evaluating primary and `decide` finds one to make.
-    fn write(&self, now: Moment, out: &mut Outbox, decide: impl FnOnce(&Policy) -> Option<MetaChange>) {
+    pub(super) fn write(&self, now: Moment, out: &mut Outbox, decide: impl FnOnce(&Policy) -> Option<MetaChange>) {
         let Stage::Reigning(reign) = &self.stage else { return };
         let effects = &mut Vec::new();
         if let Some(mut evaluator) = Evaluator::begin(&self.node, &reign.epoch, now, self.node.all_shards(), effects)

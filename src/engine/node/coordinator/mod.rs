@@ -5,6 +5,7 @@
 mod audit;
 mod campaign;
 mod chores;
+mod opening;
 mod reign;
 
 use std::sync::Arc;
@@ -231,6 +232,7 @@ impl Coordinator {
             Stage::Campaigning(_) => self.poll_campaign(now, out),
             Stage::Reigning(_) => self.poll_reign(now, policy, out),
         }
+        self.take_due_steps(now, policy, out);
         self.last_poll = now;
         self.heartbeat(now, peers, out);
         self.update_refusal(now);

@@ -12,6 +12,8 @@ use crate::engine::types::Moment;
 
 pub(super) struct Reign {
     pub epoch: Arc<Epoch>,
+    /// The epoch is paused until it can log the steps that were due when it opened.
+    pub is_opening: bool,
     /// The successor, and when to give up on it and evaluate again.
     handover: Option<(MemberId, Moment)>,
     /// Writes get at least as long between two failed handovers as each took from them.
@@ -20,7 +22,7 @@ pub(super) struct Reign {
 
 impl Reign {
     pub fn new(epoch: Arc<Epoch>) -> Self {
-        Self { epoch, handover: None, next_handover: Moment::default() }
+        Self { is_opening: !epoch.is_evaluating(), epoch, handover: None, next_handover: Moment::default() }
     }
 
     pub fn is_handing_over(&self) -> bool {

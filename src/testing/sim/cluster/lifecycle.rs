@@ -7,7 +7,8 @@ use slab::Slab;
 
 use super::machine::{Executor, FakeHost, Machine, Process};
 use super::{Cluster, Input};
-use crate::api::{ClusterId, Error, MemberId};
+use crate::api::{ClusterId, Error, MemberId, Revision};
+use crate::engine::meta::Format;
 use crate::engine::node::{Core, Halt, Identity, Node, Shard, Ticket};
 use crate::engine::storage::{DiskRequest, FileName, ShardStorage, StorageError};
 use crate::engine::types::{Moment, ShardId, ShardSet};
@@ -63,7 +64,25 @@ impl Cluster {
         let floor = self.history.position();
         machine.process = Some(Process { node, host, cores, disk_requests: Slab::new(), floor, checked: None });
         self.cores(place).for_each(|address| self.poll_soon(address));
+        self.shake_hands(place);
         Ok(())
+    }
+
+    /// From now on the machine says that it reads the newest format.
+    pub fn upgrade(&mut self, place: usize) {
+        let has_writes_of_old_format = self.history.revision() > Revision::FIRST;
+        self.coverage.note_if(self.machines[place].format < Format::NEWEST && has_writes_of_old_format, Path::Upgrade);
+        self.machines[place].format = Format::NEWEST;
+        self.shake_hands(place);
+    }
+
+    /// The machine's process and every running one, itself too, tell each other what they read.
+    fn shake_hands(&self, place: usize) {
+        for (listener, speaker) in self.places().flat_map(|peer| [(place, peer), (peer, place)]) {
+            if let (Some(node), Some(_)) = (self.node(listener), self.node(speaker)) {
+                node.note_format_of(self.member(speaker), self.machines[speaker].format);
+            }
+        }
     }
 
     /// Makes an empty machine for a member that has been added, without starting it.

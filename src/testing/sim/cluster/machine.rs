@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::api::MemberId;
+use crate::engine::meta::Format;
 use crate::engine::node::{Core, Halt, Host, Node};
 use crate::engine::storage::DiskRequest;
 use crate::engine::types::{Moment, Position};
@@ -20,6 +21,8 @@ const UNIX_SECONDS_AT_START: u64 = 1_800_000_000;
 
 pub struct Machine {
     pub member: MemberId,
+    /// The newest that it says it reads.
+    pub format: Format,
     pub disk: FakeDisk,
     /// An error or a full disk has been arranged, so the node may stop with a storage error.
     pub is_disk_faulty: bool,
@@ -38,6 +41,7 @@ impl Machine {
     pub fn new(member: MemberId, disk: FakeDisk, shard_count: usize) -> Self {
         Self {
             member,
+            format: Format::NEWEST,
             disk,
             is_disk_faulty: false,
             has_been_sent_a_snapshot: false,

@@ -29,6 +29,7 @@ use super::coverage::{Coverage, Path};
 use super::disk::FakeDisk;
 use super::network::Network;
 use crate::api::{Error, Member, MemberId, Outcome, Term};
+use crate::engine::meta::Format;
 use crate::engine::node::{self, Call, ClientId, Halt, Image, Node, NodeLimits, Settings, Ticket};
 use crate::engine::types::Moment;
 
@@ -41,6 +42,8 @@ pub struct Setup {
     /// Each start of a process gives it from one core up to this many.
     pub cores_max: usize,
     pub settings: Settings,
+    /// What the founders say that they read, until [`Cluster::upgrade`].
+    pub format: Format,
     /// The longest that a core goes without a poll.
     pub tick: Duration,
     /// How long a core takes to poll after an input. What arrives meanwhile joins the batch.
@@ -58,6 +61,7 @@ impl Setup {
             shards: 4,
             cores_max: 3,
             settings: Settings { limits: NodeLimits::tiny(), ..Settings::default() },
+            format: Format::NEWEST,
             tick: Duration::from_millis(10),
             poll_latency: Duration::from_micros(50),
             network_latency: Duration::from_micros(300),
@@ -130,7 +134,7 @@ impl Cluster {
         let founder = |member: &Member| {
             let mut disk = FakeDisk::new(rng.u64(..));
             node::found(&mut disk, &image, Term(1)).expect("a new disk works");
-            Machine::new(member.id, disk, setup.shards)
+            Machine { format: setup.format, ..Machine::new(member.id, disk, setup.shards) }
         };
         let mut cluster = Self {
             machines: members.iter().map(founder).collect(),

@@ -13,4 +13,5 @@ mod revisions;
 mod seeds;
 mod snapshots;
 mod story;
+mod upgrades;
 mod watches;
