@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Term, Txn};
-use flotilla::engine::node::{
-    self, Core, GROUP_CALLS_MAX, Host, Identity, Image, Node, Output, Settings, Shard, Ticket,
-};
+use flotilla::engine::node::{self, Core, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
 use flotilla::engine::order::Sequencer;
 use flotilla::engine::types::{Moment, Position, ShardId};
 use flotilla::testing::sim::disk::FakeDisk;
@@ -73,27 +71,23 @@ fn drive(node: &Arc<Node>, index: usize, shards: Vec<Shard>, load: Load, start: 
     let keys = keys_for(node, index, load);
     let mut core = Core::new(node.clone(), index, shards, Moment(0), index as u64);
     let (mut rng, mut outputs) = (fastrand::Rng::with_seed(index as u64), Vec::new());
-    let (mut in_flight, mut answered, mut group) = (0, 0, Vec::new());
+    let (mut in_flight, mut answered) = (0, 0);
     start.wait();
     let began = Instant::now();
     while !stop.load(Ordering::Relaxed) {
         let elapsed = began.elapsed();
         let now = Moment(0) + elapsed;
-        while in_flight < IN_FLIGHT_PER_CORE {
-            let count = GROUP_CALLS_MAX.min(IN_FLIGHT_PER_CORE - in_flight);
-            group.extend((0..count).map(|_| request(&keys, load, &mut rng)));
-            core.prepare(&mut group, |request| request);
-            group.drain(..).for_each(|request| assert_eq!(core.submit(now, Ticket(0), request.into()), None));
-            in_flight += count;
-        }
+        let calls = (in_flight..IN_FLIGHT_PER_CORE).map(|_| (Ticket(0), request(&keys, load, &mut rng).into()));
+        assert!(core.submit(now, calls).is_empty(), "a write waits for the disk");
+        in_flight = IN_FLIGHT_PER_CORE;
         core.poll(now, &mut outputs);
         for output in outputs.drain(..) {
             match output {
                 Output::Disk { shard, request } => core.handle_disk(shard, request.complete(Ok(()))),
-                Output::Reply { outcome, .. } => {
-                    outcome.expect("every write succeeds");
-                    in_flight -= 1;
-                    answered += u64::from((WARM_UP..WARM_UP + MEASURED).contains(&elapsed));
+                Output::Replies(answers) => {
+                    assert!(answers.iter().all(|(_, outcome)| outcome.is_ok()), "every write succeeds");
+                    in_flight -= answers.len();
+                    answered += answers.len() as u64 * u64::from((WARM_UP..WARM_UP + MEASURED).contains(&elapsed));
                 }
                 _ => {}
             }

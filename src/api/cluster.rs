@@ -5,6 +5,12 @@ use super::{MemberId, Revision, Term};
 /// The release of etcd whose API is served. Clients choose features by it and parse each part as an integer.
 pub const ETCD_VERSION: &str = "3.7.0";
 
+/// The shard that holds `key`: XXH3-64 with seed 0, modulo the shard count. Stored data depends on it.
+#[inline]
+pub fn shard_of_key(key: &[u8], shard_count: usize) -> usize {
+    if shard_count == 1 { 0 } else { (xxhash_rust::xxh3::xxh3_64(key) % shard_count as u64) as usize }
+}
+
 wire_types! {
     /// Each is answered by `Response::Members`.
     pub enum MemberRequest {

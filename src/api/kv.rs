@@ -204,6 +204,19 @@ impl Op {
         }
     }
 
+    /// Gives `visit` each key that the operation names, on any path through it. Of a wide span that is its start.
+    #[inline]
+    pub fn for_each_key<'a>(&'a self, visit: &mut impl FnMut(&'a [u8])) {
+        match self {
+            Self::Range(Range { span, .. }) | Self::Delete(Delete { span, .. }) => visit(&span.key),
+            Self::Put(Put { key, .. }) | Self::Add(Add { key, .. }) => visit(key),
+            Self::Txn(txn) => {
+                txn.compare.iter().for_each(|compare| visit(&compare.span.key));
+                txn.success.iter().chain(&txn.failure).for_each(|op| op.for_each_key(visit));
+            }
+        }
+    }
+
     /// True if some path through it stores a value.
     pub fn may_store(&self) -> bool {
         match self {

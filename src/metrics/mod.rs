@@ -82,6 +82,10 @@ impl Metrics {
         }
     }
 
+    pub fn count_successes(&self, count: usize) {
+        self.answered.inc_by(count as u64);
+    }
+
     pub fn count_answer(&self, outcome: &Outcome) {
         self.answered.inc();
         if matches!(outcome, Err(Error::TooManyRequests)) {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use futures::future::{Either, select};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 
+pub use self::native::Binding;
 use crate::engine::types::Caller;
 use crate::serve::{Service, TAB_STEP_BYTES};
 
@@ -21,23 +22,38 @@ const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
 const HTTP2_PREFACE_START: &[u8; 4] = b"PRI ";
 
 /// Serves a connection, after any TLS handshake, until it ends. `certificate` is who that showed the client to be.
-pub async fn serve<S>(service: Rc<Service>, mut stream: S, certificate: Caller, is_for_pages_only: bool)
+/// A native one may instead come back with the core that it asks for, which passes that `binding` in again.
+pub async fn serve<S>(
+    service: Rc<Service>,
+    mut stream: S,
+    certificate: Caller,
+    is_for_pages_only: bool,
+    binding: Option<Binding>,
+) -> Option<(S, Binding)>
 where
     S: AsyncRead + AsyncWrite + Unpin + 'static,
 {
-    let mut first = [0; 4];
-    let Either::Left((Ok(()), _)) = select(stream.read_exact(&mut first), service.sleep(FIRST_BYTES_TIMEOUT)).await
-    else {
-        return;
-    };
-    let (stream, host) = (Rationed { first, replayed: 0, stream, service: service.clone() }, service.clone());
+    let (mut first, mut replayed) = (*crate::wire::MAGIC, crate::wire::MAGIC.len());
+    if binding.is_none() {
+        let Either::Left((Ok(()), _)) = select(stream.read_exact(&mut first), service.sleep(FIRST_BYTES_TIMEOUT)).await
+        else {
+            return None;
+        };
+        replayed = 0;
+    }
+    let (mut stream, host) = (Rationed { first, replayed, stream, service: service.clone() }, service.clone());
     // Boxed, so that a connection takes only the memory of its own protocol.
     let connection = match &first {
-        crate::wire::MAGIC if !is_for_pages_only => native::serve(host, stream, certificate).map(drop).boxed_local(),
+        crate::wire::MAGIC if !is_for_pages_only => {
+            let connection = Box::pin(native::serve(host, &mut stream, certificate, binding));
+            let binding = service.scheduler().attend(connection).await.ok()??;
+            return Some((stream.stream, binding));
+        }
         HTTP2_PREFACE_START if !is_for_pages_only => grpc::serve_grpc(host, stream, certificate).boxed_local(),
         _ => gateway::serve_http(host, stream, is_for_pages_only).boxed_local(),
     };
     service.scheduler().attend(connection).await;
+    None
 }
 
 /// A stream with the bytes that were read from it put back. It moves only so many in one turn.

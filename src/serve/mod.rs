@@ -1,6 +1,6 @@
 //! What the protocols see of a node: one [`Service`] for each core, over that core's share of the engine.
 //!
-//! Requests go into the engine in small groups, from the task that read them. The runtime's driver then takes one
+//! Requests go into the engine in batches, from the task that read them. The runtime's driver then takes one
 //! [`Service::poll_engine`] for all that arrived together, so that they share a log write and their replies leave together.
 
 mod backup;
@@ -29,7 +29,7 @@ use slab::Slab;
 
 pub use claims::{Claim, is_bulky};
 pub use limits::{Permit, ServeLimits, TAB_STEP_BYTES, Tab};
-pub use pending::ReplySink;
+pub use pending::{Answers, BATCH_CALLS_MAX, ReplySink};
 pub use scheduler::Scheduler;
 pub use waiting::Wait;
 pub use watch::WatchStream;
@@ -37,12 +37,12 @@ pub use watch::WatchStream;
 use self::limits::{Budget, Tabs};
 use self::offload::{Commissions, OffloadThread};
 use self::passwords::{Hasher, has_password_work};
-use self::pending::{Arrived, Label, ReplyCell, Submitted};
+use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of};
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome, Request};
 use crate::engine::mvcc::Replica;
-use crate::engine::node::{Call, ClientId, Core, GROUP_CALLS_MAX, Node, Output, Ticket};
+use crate::engine::node::{Answer, Call, ClientId, Core, Node, Output, RUN_KEYS_MAX, Ticket};
 use crate::engine::types::Moment;
 use crate::engine::watch::Hub;
 use crate::metrics::{Load, Metrics};
@@ -116,9 +116,9 @@ pub struct Service {
     index: usize,
     core: RefCell<Core>,
     watches: RefCell<Watches>,
-    /// Submitted, and waiting for a few more to be prepared with.
-    arrived: RefCell<Vec<Arrived>>,
-    /// By ticket.
+    /// Submitted, and waiting for the others that have arrived with them.
+    arrived: RefCell<Vec<(Ticket, Call)>>,
+    /// The batches that have unanswered calls.
     pending: RefCell<Slab<Submitted>>,
     scheduler: Scheduler,
     claimed_bytes: RefCell<HashMap<ClientId, usize>>,
@@ -141,7 +141,8 @@ pub struct Service {
 
 /// For the protocols.
 impl Service {
-    /// Has `sink` told the outcome exactly once. It allocates nothing.
+    /// Has `sink` told the outcome exactly once. Calls in a row for one sink form a batch.
+    #[inline]
     pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
         if has_password_work(&call.request) {
             let (service, sink) = (self.clone(), sink.clone());
@@ -230,14 +231,20 @@ impl Service {
         std::future::poll_fn(|context| slot.poll(context)).await.0
     }
 
+    #[inline]
     fn submit_to_engine(&self, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
-        let mut arrived = self.arrived.borrow_mut();
-        // One that may take long ends its group, so that its client's turn can end after it.
+        let (mut arrived, mut pending) = (self.arrived.borrow_mut(), self.pending.borrow_mut());
+        // One that may take long is a batch by itself, so that its client's turn can end after it.
         let may_be_long = matches!(&call.request, Request::Kv(op) if op.has_wide_span());
-        arrived.push(Arrived { call, client: self.scheduler.client(), sink: sink.clone(), tag });
-        let is_full = may_be_long || arrived.len() >= GROUP_CALLS_MAX;
-        drop(arrived);
-        self.wake_driver();
+        let last = arrived.last().map(|(ticket, _)| batch_of(*ticket));
+        let key = last.filter(|last| !may_be_long && Rc::ptr_eq(&pending[*last].sink, sink)).unwrap_or_else(|| {
+            self.wake_driver();
+            let (sink, label) = (sink.clone(), Label::of(&call.request));
+            pending.insert(Submitted { sink, tags: Default::default(), unanswered: 0, since: self.now(), label })
+        });
+        arrived.push((pending[key].add(self.scheduler.client(), key, tag), call));
+        let is_full = may_be_long || arrived.len() >= RUN_KEYS_MAX;
+        drop((arrived, pending));
         if is_full {
             self.run_arrived();
         }
@@ -251,15 +258,31 @@ impl Service {
             return;
         }
         self.was_called.set(true);
-        let (mut core, mut pending, now) = (self.core.borrow_mut(), self.pending.borrow_mut(), self.now());
+        let (mut core, now) = (self.core.borrow_mut(), self.now());
         self.scheduler.note_requests(now);
         self.pass_on_holds(&mut core);
-        core.prepare(arrived, |arrived| &arrived.call.request);
-        for Arrived { call, client, sink, tag } in arrived.drain(..) {
-            let (place, label) = (pending.vacant_entry(), Label::of(&call.request));
-            match core.submit(now, Ticket::new(client, place.key() as u32), call) {
-                None => _ = place.insert(Submitted { sink, tag, since: now, label }),
-                Some(outcome) => self.deliver(client, outcome, &*sink, tag),
+        self.answer(now, core.submit(now, arrived.drain(..)));
+    }
+
+    fn answer(&self, now: Moment, mut answers: Vec<Answer>) {
+        for answers in answers.chunk_by_mut(|left, right| batch_of(left.0) == batch_of(right.0)) {
+            let (key, mut pending) = (batch_of(answers[0].0), self.pending.borrow_mut());
+            let batch = &mut pending[key];
+            let took = now - batch.since;
+            if took > self.limits().slow_request {
+                self.metrics.slow_requests.inc_by(answers.len() as u64);
+                let error = answers[0].1.as_ref().err().map(tracing::field::display);
+                tracing::warn!(request = %batch.label, batch = batch.tags.len(), ?took, error, "a request was slow");
+            }
+            let taken = batch.offer(answers);
+            self.metrics.count_successes(taken);
+            for (ticket, outcome) in &mut answers[taken..] {
+                let outcome = std::mem::replace(outcome, Err(Error::Stopped));
+                self.deliver(ticket.client(), outcome, &*batch.sink, batch.tags[place_of(*ticket)]);
+            }
+            batch.unanswered -= answers.len();
+            if batch.unanswered == 0 {
+                pending.remove(key);
             }
         }
     }
@@ -338,7 +361,7 @@ impl Service {
         };
         for output in outputs.drain(..) {
             match output {
-                Output::Reply { ticket, outcome } => self.answer(now, ticket, outcome),
+                Output::Replies(answers) => self.answer(now, answers),
                 output => act(output),
             }
         }
@@ -361,18 +384,8 @@ impl Service {
     pub fn flush_metrics(&self, busy: Duration) {
         let hub = &self.watches.borrow().hub;
         let (watchers, lagging_watchers) = (hub.watcher_count(), hub.lagging_count());
-        self.metrics.flush(&Load { busy, requests_in_flight: self.pending.borrow().len(), watchers, lagging_watchers });
-    }
-
-    fn answer(&self, now: Moment, ticket: Ticket, outcome: Outcome) {
-        let Submitted { sink, tag, since, label } = self.pending.borrow_mut().remove(ticket.number() as usize);
-        let took = now - since;
-        if took > self.limits().slow_request {
-            self.metrics.slow_requests.inc();
-            let error = outcome.as_ref().err().map(tracing::field::display);
-            tracing::warn!(request = %label, ?took, error, "a request was slow");
-        }
-        self.deliver(ticket.client(), outcome, &*sink, tag);
+        let requests_in_flight = self.pending.borrow().iter().map(|(_, batch)| batch.unanswered).sum();
+        self.metrics.flush(&Load { busy, requests_in_flight, watchers, lagging_watchers });
     }
 
     fn end_waits(&self, now: Moment) {

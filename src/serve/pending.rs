@@ -1,38 +1,84 @@
-//! A request that waits for its answer.
+//! Calls that wait for their answers, a batch at a time.
 
 use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
+use smallvec::SmallVec;
+
 use super::Claim;
 use crate::api::{LeaseRequest, Op, Outcome, Request};
-use crate::engine::node::{Call, ClientId};
+use crate::engine::node::{Answer, ClientId, Ticket};
 use crate::engine::types::Moment;
 
 const KEY_PREFIX_BYTES: usize = 46;
 
-/// Where a protocol takes its answers.
+/// A ticket's number holds its batch's key above this many bits, and its place in the batch in them.
+const PLACE_BITS: u32 = 10;
+pub const BATCH_CALLS_MAX: usize = 1 << PLACE_BITS;
+
+/// Where a protocol takes its answers. Either method may be called inside any `submit`, and must submit nothing.
 pub trait ReplySink {
-    /// May be called inside any `submit`, and must submit nothing. A result of many keys comes with a claim.
+    /// A result of many keys comes with a claim.
     fn deliver(&self, tag: u64, outcome: Outcome, claim: Option<Box<Claim>>);
+
+    /// Is first offered a batch's answers together, and returns how many it has taken from the front. It must take
+    /// only small ones.
+    fn deliver_together(&self, _answers: Answers<'_>) -> usize {
+        0
+    }
 }
 
-pub(super) struct Arrived {
-    pub call: Call,
-    pub client: ClientId,
-    pub sink: Rc<dyn ReplySink>,
-    pub tag: u64,
+/// Answers to calls of one batch.
+#[derive(Clone, Copy)]
+pub struct Answers<'a> {
+    answers: &'a [Answer],
+    tags: &'a [u64],
 }
 
+impl<'a> Answers<'a> {
+    /// Each with its tag.
+    #[inline]
+    pub fn iter(self) -> impl Iterator<Item = (u64, &'a Outcome)> + Clone {
+        self.answers.iter().map(|(ticket, outcome)| (self.tags[place_of(*ticket)], outcome))
+    }
+}
+
+/// Calls that one sink submitted together.
 pub(super) struct Submitted {
     pub sink: Rc<dyn ReplySink>,
-    pub tag: u64,
+    pub tags: SmallVec<[u64; 2]>,
+    pub unanswered: usize,
     pub since: Moment,
+    /// Of its first call.
     pub label: Label,
 }
 
-/// Enough to name a request in the log, and cheap enough to keep for every one.
+impl Submitted {
+    #[inline]
+    pub fn add(&mut self, client: ClientId, key: usize, tag: u64) -> Ticket {
+        self.tags.push(tag);
+        self.unanswered += 1;
+        Ticket::new(client, (key << PLACE_BITS | (self.tags.len() - 1)) as u32)
+    }
+
+    pub fn offer<'a>(&'a self, answers: &'a [Answer]) -> usize {
+        self.sink.deliver_together(Answers { answers, tags: &self.tags })
+    }
+}
+
+#[inline]
+pub(super) fn batch_of(ticket: Ticket) -> usize {
+    (ticket.number() >> PLACE_BITS) as usize
+}
+
+#[inline]
+pub(super) fn place_of(ticket: Ticket) -> usize {
+    ticket.number() as usize % BATCH_CALLS_MAX
+}
+
+/// Enough to name a request in the log, and cheap enough to keep for every batch.
 pub(super) struct Label {
     kind: &'static str,
     key_prefix: [u8; KEY_PREFIX_BYTES],

@@ -41,7 +41,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// Runs a connection's task, which must not be dropped before its end.
-    pub async fn attend(&self, connection: impl Future<Output = ()>) {
+    pub async fn attend<T>(&self, connection: impl Future<Output = T>) -> T {
         let mut connection = pin!(connection);
         let client = ClientId(self.last_client.get().checked_add(1).unwrap_or(1));
         self.last_client.set(client.0);
@@ -68,7 +68,7 @@ impl Scheduler {
             }
             polled
         })
-        .await;
+        .await
     }
 
     /// True if the turn was heavy.

@@ -8,7 +8,7 @@ use crate::api::{
     SortOrder, SortTarget, Span, Txn,
 };
 use crate::engine::mvcc::{
-    Context, Dump, Effect, Hasher, Lent, Loader, Partition, Replica, evaluate, read, shards_of, validate,
+    Context, Dump, Effect, Hasher, Lent, Loader, Partition, Replica, plan, read, shards_of, validate,
 };
 use crate::engine::types::{Encode, ShardId, ShardSet, access};
 
@@ -31,7 +31,6 @@ pub fn txn(success: impl IntoIterator<Item = Op>) -> Op {
 struct Numbering {
     newest: Revision,
     compacted: Revision,
-    written: ShardSet,
 }
 
 impl Context for Numbering {
@@ -44,13 +43,6 @@ impl Context for Numbering {
     }
 
     fn newest(&self) -> Revision {
-        self.newest
-    }
-
-    fn take_revision(&mut self, written: ShardSet) -> Revision {
-        assert!(self.written.is_empty() && !written.is_empty());
-        self.written = written;
-        self.newest = self.newest.next();
         self.newest
     }
 }
@@ -91,12 +83,18 @@ impl Store {
     pub fn execute(&mut self, op: &Op) -> Result<OpResult, Error> {
         self.effects.clear();
         validate(op, 128)?;
-        let mut numbering = Numbering { newest: self.newest, compacted: self.compacted, written: ShardSet::EMPTY };
+        let mut numbering = Numbering { newest: self.newest, compacted: self.compacted };
+        let mut written = ShardSet::EMPTY;
         let mut effects = Vec::new();
         let shards = shards_of(op, self.partitions.len());
-        let outcome = self.lend(shards, |lent| evaluate(op, lent, &mut numbering, &mut effects));
+        let outcome = self.lend(shards, |lent| {
+            let plan = plan(op, lent, &numbering)?;
+            written = plan.written;
+            numbering.newest.0 += i64::from(!written.is_empty());
+            Ok(plan.apply(op, lent, numbering.newest, &mut effects))
+        });
         let affected = effects.iter().map(|&(shard, _)| ShardSet::only(shard)).fold(ShardSet::EMPTY, ShardSet::union);
-        assert_eq!(affected, numbering.written, "the shards announced are the shards written");
+        assert_eq!(affected, written, "the shards announced are the shards written");
         (self.newest, self.effects) = (numbering.newest, effects);
         outcome
     }

@@ -185,20 +185,25 @@ impl Source<'_> {
     }
 }
 
-impl Frame<'_> {
-    /// Verifies the body and translates it. The time and memory taken are linear in its length.
+impl<'a> Frame<'a> {
     #[inline]
-    pub fn decode<T: Decode>(&self) -> Result<T, Error> {
+    pub(super) fn verify<T: Follow<'a> + Verifiable + 'a>(&self) -> Result<T::Inner, Error> {
         let options = VerifierOptions {
             max_depth: TABLE_DEPTH_MAX,
             max_tables: self.body.len() / TABLE_BYTES_MIN,
             max_apparent_size: self.body.len().saturating_mul(VERIFIED_BYTES_PER_BYTE_MAX),
             ignore_missing_null_terminator: false,
         };
-        let table = flatbuffers::root_with_opts::<T::Table<'_>>(&options, self.body).map_err(|error| match error {
+        flatbuffers::root_with_opts::<T>(&options, self.body).map_err(|error| match error {
             InvalidFlatbuffer::DepthLimitReached => Error::TooManyOps,
             _ => Error::Malformed,
-        })?;
+        })
+    }
+
+    /// Verifies the body and translates it. The time and memory taken are linear in its length.
+    #[inline]
+    pub fn decode<T: Decode>(&self) -> Result<T, Error> {
+        let table = self.verify::<T::Table<'_>>()?;
         let unclaimed_bytes = Cell::new(self.body.len());
         T::decode(table, &Source { backing: self.backing, unclaimed_bytes, txn_depth: Cell::new(0) })
     }

@@ -44,6 +44,10 @@ impl Kind {
     pub const CREDIT: Self = Self(7);
     /// Empty. Closes a stream.
     pub const CLOSE: Self = Self(8);
+    /// A `Batch` of calls, each answered in a `RESULTS`, or by a `REPLY` or `FAILURE` of its own.
+    pub const BATCH: Self = Self(9);
+    /// A u32: the shard to whose core the connection moves. Only as the first frame, and answered by `INFO`.
+    pub const BIND: Self = Self(10);
 
     pub const INFO: Self = Self(129);
     pub const REPLY: Self = Self(130);
@@ -53,6 +57,7 @@ impl Kind {
     pub const DATA: Self = Self(133);
     /// Empty. A stream is complete.
     pub const END: Self = Self(134);
+    pub const RESULTS: Self = Self(135);
 }
 
 /// Appends a frame whose body is `body` as it stands.
@@ -91,8 +96,8 @@ impl Frame<'_> {
         self.backing.len()
     }
 
-    /// The body of a [`Kind::CREDIT`].
-    pub fn credit(&self) -> Result<u32, Error> {
+    /// The body of a [`Kind::CREDIT`] or a [`Kind::BIND`].
+    pub fn number(&self) -> Result<u32, Error> {
         self.body.try_into().map(u32::from_le_bytes).map_err(|_| Error::Malformed)
     }
 }
@@ -142,6 +147,11 @@ impl Deframer {
             self.rest.advance(MAGIC.len());
             Ok(self.rest.get_u32_le())
         })
+    }
+
+    /// True if it holds no byte that it has not handed out.
+    pub fn is_empty(&self) -> bool {
+        self.cursor == self.whole.len() && self.rest.is_empty()
     }
 
     /// The next frame that has arrived in full.

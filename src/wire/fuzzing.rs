@@ -7,16 +7,17 @@ use fastrand::Rng;
 use super::*;
 use crate::api::*;
 use crate::testing::arbitrary::Arbitrary;
-use crate::testing::fuzzing::{Target, pieces};
+use crate::testing::fuzzing::{Target, pieces, random_bytes};
 
 const BODY_BYTES_MAX: usize = 64 << 10;
 
 /// What a server reads.
 pub const REQUESTS: Target = Target {
     example: |rng| {
-        stream(rng, |rng| match rng.u8(..6) {
+        stream(rng, |rng| match rng.u8(..8) {
             0 => framed_message(Kind::WATCH, &WatchRequest::arbitrary(rng)),
             1 => framed_message(Kind::RANGE, &Range::arbitrary(rng)),
+            7 => framed_batch(rng),
             _ => framed_request(&Invocation::arbitrary(rng)),
         })
     },
@@ -25,7 +26,8 @@ pub const REQUESTS: Target = Target {
             Kind::REQUEST => survives(frame, framed_request),
             Kind::WATCH => survives(frame, |request: &WatchRequest| framed_message(Kind::WATCH, request)),
             Kind::RANGE => survives(frame, |range: &Range| framed_message(Kind::RANGE, range)),
-            Kind::CREDIT => frame.credit().is_ok(),
+            Kind::BATCH => frame.batch(usize::MAX).is_ok_and(|calls| calls.count() <= frame.body.len()),
+            Kind::CREDIT => frame.number().is_ok(),
             _ => false,
         })
     },
@@ -38,6 +40,7 @@ pub const REPLIES: Target = Target {
             0 => framed_message(Kind::INFO, &Info::arbitrary(rng)),
             1 => framed(|out| put_error(out, 1, Error::arbitrary(rng))),
             2 | 3 => framed_watch_response(1, &WatchResponse::arbitrary(rng)),
+            4 => framed_results(rng),
             _ => framed_message(Kind::REPLY, &Reply::arbitrary(rng)),
         })
     },
@@ -45,6 +48,7 @@ pub const REPLIES: Target = Target {
         check_stream(input, |frame| match frame.kind {
             Kind::INFO => survives(frame, |info: &Info| framed_message(Kind::INFO, info)),
             Kind::REPLY => survives(frame, |reply: &Reply| framed_message(Kind::REPLY, reply)),
+            Kind::RESULTS => frame.results().is_ok_and(|results| results.count() <= frame.body.len()),
             Kind::FAILURE => survives(frame, |error| framed(|out| put_error(out, 1, *error))),
             // The encoder needs a revision, which every server has.
             Kind::WATCH_RESPONSE => {
@@ -55,6 +59,31 @@ pub const REPLIES: Target = Target {
         })
     },
 };
+
+fn framed_batch(rng: &mut Rng) -> Vec<u8> {
+    let mut batch = BatchWriter::default();
+    for id in 0..rng.u64(1..5) {
+        let (key, value) = (random_bytes(rng, 8), random_bytes(rng, 8));
+        let op = if rng.bool() {
+            Put::new(key, value).into()
+        } else {
+            Op::Range(Range { span: Span::key(key), ..Range::default() })
+        };
+        assert!(batch.push(id, &Request::Kv(op), None));
+    }
+    framed(|out| batch.finish(out))
+}
+
+fn framed_results(rng: &mut Rng) -> Vec<u8> {
+    let mut results = ResultsWriter::default();
+    for id in 0..rng.u64(1..5) {
+        let found =
+            RangeResult { kvs: Vec::from_iter(rng.bool().then(|| KeyValue::arbitrary(rng))), ..RangeResult::default() };
+        let result = if rng.bool() { OpResult::Put(PutResult::default()) } else { OpResult::Range(found) };
+        assert!(results.push(id, &Reply { header: Header::default(), response: Response::Kv(result) }));
+    }
+    framed(|out| results.finish(out))
+}
 
 fn stream(rng: &mut Rng, frame: fn(&mut Rng) -> Vec<u8>) -> Vec<u8> {
     (0..rng.usize(1..3)).flat_map(|_| frame(rng)).collect()

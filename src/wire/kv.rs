@@ -18,10 +18,28 @@ impl Encode for KeyValue {
 
     #[inline]
     fn encode(&self, builder: &mut Builder) -> WIPOffset<Self::Table> {
-        let Stamp { create_revision, mod_revision, version, lease } = self.stamp();
-        let stamp = schema::Stamp::new(create_revision.0, mod_revision.0, version, lease.0);
+        let stamp = schema::Stamp::from(self.stamp());
         let (key, value) = (encode_bytes(builder, self.key()), encode_bytes(builder, self.value()));
         schema::KeyValue::create(builder, &schema::KeyValueArgs { key, value, stamp: Some(&stamp) })
+    }
+}
+
+impl From<Stamp> for schema::Stamp {
+    #[inline]
+    fn from(Stamp { create_revision, mod_revision, version, lease }: Stamp) -> Self {
+        Self::new(create_revision.0, mod_revision.0, version, lease.0)
+    }
+}
+
+impl From<&schema::Stamp> for Stamp {
+    #[inline]
+    fn from(stamp: &schema::Stamp) -> Self {
+        Self {
+            create_revision: Revision(stamp.create_revision()),
+            mod_revision: Revision(stamp.mod_revision()),
+            version: stamp.version(),
+            lease: LeaseId(stamp.lease()),
+        }
     }
 }
 
@@ -30,13 +48,7 @@ impl super::Decode for KeyValue {
 
     #[inline]
     fn decode(table: Self::Table<'_>, source: &Source<'_>) -> Result<Self, Error> {
-        let stamp = table.stamp();
-        let stamp = Stamp {
-            create_revision: Revision(stamp.create_revision()),
-            mod_revision: Revision(stamp.mod_revision()),
-            version: stamp.version(),
-            lease: LeaseId(stamp.lease()),
-        };
+        let stamp = table.stamp().into();
         Ok(Self::new(source.borrow(table.key())?, source.borrow(table.value())?, stamp))
     }
 }

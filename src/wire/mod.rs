@@ -6,6 +6,7 @@
 
 mod admin;
 mod auth;
+mod batch;
 mod call;
 mod codec;
 mod frame;
@@ -25,6 +26,7 @@ pub mod schema {
     include!("../../schema/generated/flotilla_generated.rs");
 }
 
+pub use batch::{BatchWriter, BatchedResult, ResultsWriter};
 pub use call::{Info, Invocation, put_error, put_request, reply_bytes_bound};
 pub use codec::{Decode, Encode, put_message};
 pub use frame::*;

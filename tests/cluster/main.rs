@@ -4,6 +4,7 @@ mod support;
 
 mod auth;
 mod backups;
+mod batches;
 mod cli;
 mod client;
 mod crashes;

@@ -163,3 +163,21 @@ fn one_stream_carries_many_watches() {
     node.client().put("key", "value").wait().unwrap();
     assert_eq!(wire.expect::<WatchResponse>(Kind::WATCH_RESPONSE, 1).id, WatchId(8));
 }
+
+#[test]
+fn only_a_first_frame_binds_a_connection_to_a_shards_core() {
+    let node = Node::alone(&["--shards=4"]);
+    let bind = |shard: u32| move |out: &mut Vec<u8>| wire::put_frame(out, Kind::BIND, 7, &shard.to_le_bytes());
+    for shard in 0..4 {
+        let (mut wire, greeting) = Wire::greeted(&node);
+        wire.send(bind(shard));
+        assert_eq!(wire.expect::<Info>(Kind::INFO, 7).core, shard % greeting.core_count);
+        wire.send(bind(0));
+        assert_eq!(wire.expect::<Error>(Kind::FAILURE, 7), Error::Malformed);
+        wire.send(|out| wire::put_request(out, 8, &Request::Kv(Put::new("key", "value").into()), None));
+        assert_eq!(wire.expect::<Reply>(Kind::REPLY, 8).header.revision, Revision(2 + i64::from(shard)));
+    }
+    let (mut wire, _) = Wire::greeted(&node);
+    wire.send(bind(4));
+    assert_eq!(wire.expect::<Error>(Kind::FAILURE, 7), Error::Malformed);
+}

@@ -3,6 +3,8 @@
 //! A driver dials what [`Dispatcher::poll_dial`] names, moves bytes, and calls [`Dispatcher::handle_tick`] on time. Every call,
 //! stream and timer is a job, which is queued, on one connection, waiting for its retry, or finished.
 
+mod connection;
+mod cores;
 mod job;
 mod receive;
 mod route;
@@ -18,8 +20,8 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+pub(super) use self::connection::ConnectionId;
 use self::job::{Job, Session, Work};
-pub(super) use self::route::ConnectionId;
 use self::route::Router;
 use self::send::Login;
 pub(super) use self::stream::{Item, Source};
@@ -115,8 +117,10 @@ impl Dispatcher {
             self.give_up(key, Cause::Stopped);
         } else if is_sent {
             let id = self.next_attempt(key);
-            self.queued.push_back(id);
-            self.dispatch();
+            if !self.queued.is_empty() || self.login.wanted || !self.send(id) {
+                self.queued.push_back(id);
+                self.dispatch();
+            }
         }
         key
     }

@@ -40,8 +40,10 @@ impl Dispatcher {
             if frame.kind == Kind::INFO {
                 let info: Info = frame.decode().map_err(malformed)?;
                 let revision = info.header.revision;
-                self.handle_info(id, info)?;
+                self.handle_info(id, frame.id, info)?;
                 self.revision = self.revision.max(revision);
+            } else if frame.kind == Kind::RESULTS {
+                self.handle_results(id, &frame).map_err(malformed)?;
             } else if frame.kind == Kind::FAILURE && frame.id == 0 {
                 return Err(frame.decode::<Error>().map_err(malformed)?.to_string());
             } else if let Some(key) =
@@ -50,6 +52,22 @@ impl Dispatcher {
                 self.handle_answer(id, key, &frame).map_err(malformed)?;
             }
         }
+        Ok(())
+    }
+
+    fn handle_results(&mut self, id: ConnectionId, frame: &Frame<'_>) -> Result<(), Error> {
+        let mut newest = Header::default();
+        for (attempt, header, result) in frame.results()? {
+            let Some(key) = owner_of(&self.jobs, attempt).filter(|key| self.jobs[key.0].connection == Some(id)) else {
+                continue;
+            };
+            let Work::Call { request, .. } = &self.jobs[key.0].work else { return Err(Error::Malformed) };
+            let response = result.to_response(request).ok_or(Error::Malformed)?;
+            newest = Header { revision: newest.revision.max(header.revision), ..header };
+            self.detach(key);
+            self.finish(key, Ok(Reply { header, response }));
+        }
+        self.observe(id, newest);
         Ok(())
     }
 

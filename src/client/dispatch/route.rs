@@ -1,116 +1,34 @@
-//! Which server to use. Normally there is one connection. While it is unfit, others are opened and asked what they
+//! Which server to use. Normally there is one current connection. While it is unfit, others are opened and asked what they
 //! know, and the best takes over; the old one stays until its last answer, unless it is silent or has no primary.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
+use super::connection::{Connection, ConnectionId, SILENCE};
+use super::cores::Cores;
 use super::job::Job;
 use super::{Dispatcher, backoff, sooner};
-use crate::api::{self, ClusterId, Term, WatchResponse};
+use crate::api::ClusterId;
 use crate::client::{Cause, Endpoint};
-use crate::wire::{self, Deframer, Frame, Info, Kind, REPLY_BYTES_MAX, WriteBuffer};
+use crate::wire::{Info, WriteBuffer};
 
 /// How often connections are looked at while calls wait, and how long one may be quiet before it is pinged.
 const CALL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// The same while only watches wait.
 const WATCH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// A ping unanswered for this long starts a search. The server is left only for one that knows better.
-const SILENCE: Duration = Duration::from_millis(100);
 /// A ping unanswered for this long closes the connection.
 const SILENCE_MAX: Duration = Duration::from_secs(2);
 /// For the name lookup, TCP, TLS and the handshake together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How many of the primary's advertised URLs are tried.
 const ADVERTISED_MAX: usize = 4;
-const KEPT_RESPONSE_BYTES_MAX: usize = 256 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::client) struct ConnectionId(u32);
-
-pub(super) struct Connection {
-    pub id: ConnectionId,
-    endpoint: Endpoint,
-    is_dialled: bool,
-    pub unwritten: Vec<u8>,
-    pub deframer: Deframer,
-    pub has_preface: bool,
-    /// Set once the handshake is over.
-    pub info: Option<Info>,
-    pub login_number: u32,
-    heard: Instant,
-    /// Since when an answer has been due with not a byte heard.
-    asked: Option<Instant>,
-    awaits_info: bool,
-    calls: usize,
-    watches: usize,
-    /// The last watch response and its bytes, while several watches may get the same.
-    last_watch_response: Option<(Bytes, WatchResponse)>,
-}
-
-impl Connection {
-    /// Watches of the same keys get the same bytes one after another, and share what the first decoded.
-    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<WatchResponse, api::Error> {
-        if let Some((_, response)) = self.last_watch_response.as_ref().filter(|(body, _)| body == frame.body) {
-            return Ok(response.clone());
-        }
-        let response: WatchResponse = frame.decode()?;
-        let is_worth_keeping = self.watches > 1 && frame.body.len() <= KEPT_RESPONSE_BYTES_MAX;
-        self.last_watch_response = is_worth_keeping.then(|| (frame.shared_body(), response.clone()));
-        Ok(response)
-    }
-
-    pub fn request_bytes_max(&self) -> usize {
-        self.info.as_ref().map_or(0, |info| info.request_bytes_max as usize)
-    }
-
-    #[inline]
-    pub fn count_of(&mut self, job: &Job) -> &mut usize {
-        if job.is_watch() { &mut self.watches } else { &mut self.calls }
-    }
-
-    pub fn hear(&mut self, now: Instant) {
-        self.heard = now;
-        self.asked = self.asked.filter(|_| self.info.is_none());
-    }
-
-    pub fn ping(&mut self, now: Instant) {
-        self.asked.get_or_insert(now);
-        if !std::mem::replace(&mut self.awaits_info, true) {
-            wire::put_frame(&mut self.unwritten, Kind::PING, 0, &[]);
-        }
-    }
-
-    fn is_silent_for(&self, duration: Duration, now: Instant) -> bool {
-        self.asked.is_some_and(|asked| asked + duration <= now)
-    }
-
-    fn has_primary(&self) -> bool {
-        self.info.as_ref().is_some_and(|info| info.primary.is_some())
-    }
-
-    fn is_primary(&self) -> bool {
-        self.info.as_ref().is_some_and(|info| info.primary == Some(info.header.member))
-    }
-
-    fn is_working(&self, now: Instant) -> bool {
-        self.has_primary() && !self.is_silent_for(SILENCE, now)
-    }
-
-    /// Higher is better. A silent primary keeps its rank, since the others could only forward to it.
-    fn rank(&self, now: Instant) -> Option<(bool, Term, bool)> {
-        let term = self.info.as_ref()?.header.term;
-        let is_trusted = self.is_working(now) || self.is_primary();
-        Some(if is_trusted { (true, term, self.is_primary()) } else { (false, Term(0), false) })
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Router {
-    connections: Vec<Connection>,
+    pub connections: Vec<Connection>,
+    pub cores: Cores,
     /// Takes new jobs. It is past its handshake.
-    current: Option<ConnectionId>,
+    pub current: Option<ConnectionId>,
     opened: u32,
     /// The first cluster that was reached. No other is ever used.
     cluster: Option<ClusterId>,
@@ -140,11 +58,6 @@ impl Router {
     }
 
     #[inline]
-    pub fn current_mut(&mut self) -> Option<&mut Connection> {
-        self.get_mut(self.current?)
-    }
-
-    #[inline]
     pub fn expect_answer(&mut self, now: Instant) {
         self.check_at = sooner(self.check_at, now + CALL_CHECK_INTERVAL);
     }
@@ -164,26 +77,14 @@ impl Router {
         if self.connections.iter().any(|connection| is_same(&connection.endpoint)) {
             return false;
         }
-        let mut unwritten = Vec::new();
-        wire::put_preface(&mut unwritten);
-        self.opened = self.opened.wrapping_add(1);
-        self.connections.push(Connection {
-            id: ConnectionId(self.opened),
-            endpoint: endpoint.clone(),
-            is_dialled: false,
-            unwritten,
-            deframer: Deframer::new(REPLY_BYTES_MAX),
-            has_preface: false,
-            info: None,
-            login_number: 0,
-            heard: now,
-            asked: Some(now),
-            awaits_info: true,
-            calls: 0,
-            watches: 0,
-            last_watch_response: None,
-        });
+        self.dial(endpoint.clone(), None, now);
         true
+    }
+
+    pub fn dial(&mut self, endpoint: Endpoint, shard: Option<u32>, now: Instant) -> ConnectionId {
+        self.opened = self.opened.wrapping_add(1);
+        self.connections.push(Connection::new(ConnectionId(self.opened), endpoint, shard, now));
+        ConnectionId(self.opened)
     }
 }
 
@@ -201,15 +102,15 @@ impl Dispatcher {
     }
 
     pub fn unwritten_bytes(&self) -> usize {
-        self.router.connections.iter().map(|connection| connection.unwritten.len()).sum()
+        self.router.connections.iter().map(Connection::unwritten_bytes).sum()
     }
 
     /// Moves the bytes to be written into the `empty` outbox. False if there are none.
     pub fn take_output(&mut self, id: ConnectionId, empty: &mut WriteBuffer) -> bool {
-        let Some(connection) = self.router.get_mut(id).filter(|connection| !connection.unwritten.is_empty()) else {
+        let Some(connection) = self.router.get_mut(id).filter(|connection| connection.unwritten_bytes() > 0) else {
             return false;
         };
-        std::mem::swap(&mut connection.unwritten, empty.buffer());
+        std::mem::swap(connection.output(), empty.buffer());
         self.dispatch();
         true
     }
@@ -236,7 +137,7 @@ impl Dispatcher {
         self.dispatch();
     }
 
-    pub(super) fn handle_info(&mut self, id: ConnectionId, info: Info) -> Result<(), String> {
+    pub(super) fn handle_info(&mut self, id: ConnectionId, frame_id: u64, info: Info) -> Result<(), String> {
         let router = &mut self.router;
         let cluster = *router.cluster.get_or_insert(info.header.cluster);
         if cluster != info.header.cluster {
@@ -252,7 +153,9 @@ impl Dispatcher {
         router.failures.retain(|(failed, _)| *failed != connection.endpoint);
         let has_new_primary =
             info.primary.is_some() && connection.info.as_ref().is_some_and(|old| old.primary != info.primary);
-        (connection.info, connection.asked, connection.awaits_info) = (Some(info), None, false);
+        if !connection.take_info(frame_id, info) {
+            return Ok(());
+        }
         if has_new_primary {
             router.search = None;
             self.retry_at = self.retry_at.map(|_| self.now);
@@ -290,7 +193,11 @@ impl Dispatcher {
         }
         let current = self.router.current;
         if self.router.current().is_some_and(|current| current.is_working(now)) {
-            let left = self.router.connections.iter().filter(|connection| Some(connection.id) != current);
+            let left = self
+                .router
+                .connections
+                .iter()
+                .filter(|connection| !self.router.cores.is_in_use(current, connection.id));
             let stranded: Vec<_> = left
                 .map(|connection| {
                     (connection.id, connection.watches > 0, connection.calls > 0 && !connection.is_working(now))
@@ -303,7 +210,8 @@ impl Dispatcher {
         }
         if self.is_current_fit() {
             self.router.search = None;
-            self.router.connections.retain(|connection| Some(connection.id) == current || connection.calls > 0);
+            let Router { connections, cores, .. } = &mut self.router;
+            connections.retain(|connection| cores.is_in_use(current, connection.id) || connection.calls > 0);
         } else {
             self.router.search.get_or_insert(Search { since: now, next_round: now });
         }

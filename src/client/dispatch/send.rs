@@ -54,10 +54,10 @@ impl Dispatcher {
         if self.login.wanted {
             return self.dispatch_login();
         }
-        while self.router.current().is_some_and(|connection| connection.unwritten.len() < UNWRITTEN_BYTES_MAX)
-            && let Some(id) = self.queued.pop_front()
-        {
-            self.send(id);
+        while let Some(id) = self.queued.pop_front() {
+            if !self.send(id) {
+                return self.queued.push_front(id);
+            }
         }
     }
 
@@ -78,10 +78,10 @@ impl Dispatcher {
         {
             self.login.ready = self.queued.remove(position);
         }
-        if self.router.current().is_some()
-            && let Some(id) = self.login.ready.take()
+        if let Some(id) = self.login.ready.take()
+            && !self.send(id)
         {
-            self.send(id);
+            self.login.ready = Some(id);
         }
     }
 
@@ -105,33 +105,44 @@ impl Dispatcher {
         }
     }
 
+    /// False if the attempt has to wait for a connection, or for room on it.
     #[inline]
-    fn send(&mut self, id: u64) {
-        let Some(key) = owner_of(&self.jobs, id) else { return };
-        let job = &mut self.jobs[key.0];
-        let connection = self.router.current_mut().expect("jobs are sent only on a connection");
+    pub(super) fn send(&mut self, id: u64) -> bool {
+        let Some(key) = owner_of(&self.jobs, id) else { return true };
+        let (calls, job) = (self.jobs.len(), &mut self.jobs[key.0]);
+        let request = if let Work::Call { request, .. } = &job.work { Some(request) } else { None };
+        let connection = self.router.connection_for(request, calls, self.now);
+        let Some(connection) = connection.filter(|connection| connection.unwritten_bytes() < UNWRITTEN_BYTES_MAX)
+        else {
+            return false;
+        };
         if connection.login_number != self.login.number {
             connection.login_number = self.login.number;
-            wire::put_frame(&mut connection.unwritten, Kind::TOKEN, 0, self.login.token.0.as_bytes());
+            wire::put_frame(connection.output(), Kind::TOKEN, 0, self.login.token.0.as_bytes());
         }
         match &mut job.work {
             Work::Call { request, numbered } => {
-                let start = connection.unwritten.len();
                 // The call may have been made before any server had told the client a revision.
                 numbered.iter_mut().filter(|_| !job.in_doubt).for_each(|numbered| numbered.revision = self.revision);
                 let once = numbered.map(|numbered| self.session.once(numbered, job.in_doubt));
-                wire::put_request(&mut connection.unwritten, id, request, once);
-                if connection.unwritten.len() - start - HEADER_BYTES > connection.request_bytes_max() {
-                    connection.unwritten.truncate(start);
-                    return self.refuse(key, api::Error::RequestTooLarge);
+                if !connection.add_to_batch(id, request, once) {
+                    let (bytes_max, out) = (connection.request_bytes_max(), connection.output());
+                    let start = out.len();
+                    wire::put_request(out, id, request, once);
+                    if out.len() - start - HEADER_BYTES > bytes_max {
+                        out.truncate(start);
+                        self.refuse(key, api::Error::RequestTooLarge);
+                        return true;
+                    }
                 }
             }
-            Work::Stream(stream) => stream.put_opening(&mut connection.unwritten, id),
+            Work::Stream(stream) => stream.put_opening(connection.output(), id),
             Work::Timer | Work::Done(_) => unreachable!("neither has an attempt"),
         }
         (job.connection, job.login_number) = (Some(connection.id), self.login.number);
         *connection.count_of(job) += 1;
         self.router.expect_answer(self.now);
+        true
     }
 
     /// Takes a job off its connection, which has said all it will about the attempt.
@@ -149,7 +160,7 @@ impl Dispatcher {
         let Some(id) = job.connection else { return };
         job.in_doubt |= job.is_write();
         if let (Work::Stream(_), Some(connection)) = (&job.work, self.router.get_mut(id)) {
-            wire::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
+            wire::put_frame(connection.output(), Kind::CLOSE, job.attempt, &[]);
         }
         self.detach(key);
     }

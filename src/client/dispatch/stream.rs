@@ -197,7 +197,7 @@ impl Dispatcher {
     fn close_watch(&mut self, key: JobKey, error: Error) {
         let job = &self.jobs[key.0];
         if let Some(connection) = job.connection.and_then(|id| self.router.get_mut(id)) {
-            wire::put_frame(&mut connection.unwritten, Kind::CLOSE, job.attempt, &[]);
+            wire::put_frame(connection.output(), Kind::CLOSE, job.attempt, &[]);
         }
         if let Error::Refused(error) = error {
             return self.handle_refusal(key, error);
@@ -218,7 +218,7 @@ impl Dispatcher {
     fn send_on_stream(&mut self, key: JobKey, put: impl FnOnce(&mut Vec<u8>, u64)) {
         let job = &self.jobs[key.0];
         if let Some(connection) = job.connection.and_then(|id| self.router.get_mut(id)) {
-            put(&mut connection.unwritten, job.attempt);
+            put(connection.output(), job.attempt);
         }
     }
 

@@ -122,7 +122,7 @@ impl World {
                 Kind::TOKEN => Got::Token(frame.body.into()),
                 Kind::WATCH => Got::Watch(frame.decode().unwrap()),
                 Kind::RANGE => Got::Range(frame.decode().unwrap()),
-                Kind::CREDIT => Got::Credit(frame.credit().unwrap()),
+                Kind::CREDIT => Got::Credit(frame.number().unwrap()),
                 Kind::CLOSE => Got::Close,
                 kind => panic!("{kind:?}"),
             };

@@ -1,6 +1,6 @@
 //! Evaluating an operation that may write: planning it, which may fail, and then applying the plan, which cannot.
 
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 
@@ -20,30 +20,39 @@ pub trait Context {
     fn compacted(&self) -> Revision;
 
     fn newest(&self) -> Revision;
-
-    /// Called once, only if keys will change, and after every check. Each shard in `written` then gets at least one
-    /// effect, and no other does. Other shards move on meanwhile, so the result may be far above [`Context::newest`].
-    fn take_revision(&mut self, written: ShardSet) -> Revision;
 }
 
-/// Runs `op`, which has passed [`validate`](super::validate), against the newest state. Its effects are applied to
-/// the partitions and appended to `effects`. An error means that nothing changed.
-pub fn evaluate<P: DerefMut<Target = Partition>>(
-    op: &Op,
-    lent: &mut Lent<P>,
-    context: &mut impl Context,
-    effects: &mut Vec<(ShardId, Effect)>,
-) -> Result<OpResult, Error> {
+/// An operation that has passed every check. It holds while no key that the operation reads changes.
+pub struct Plan {
+    result: OpResult,
+    /// The shards whose keys will change. Each gets at least one effect, and no other does.
+    pub written: ShardSet,
+}
+
+/// Decides what `op`, which has passed [`validate`](super::validate), does to the newest state. It changes nothing.
+#[inline]
+pub fn plan<P: Deref<Target = Partition>>(op: &Op, lent: &Lent<P>, context: &impl Context) -> Result<Plan, Error> {
     let lease_exists = &|lease| context.lease_exists(lease);
     let setting = Setting { seen: NEWEST, present: context.newest(), compacted: context.compacted(), lease_exists };
     let mut planner = Planner::new(lent, setting, Allowance::WRITE);
-    let mut result = planner.op(op)?;
-    let written = planner.written;
-    if !written.is_empty() {
-        let writer = Writer { revision: context.take_revision(written), sub_revision: 0 };
-        PlanApplier { lent, writer, effects }.op(op, &mut result);
+    Ok(Plan { result: planner.op(op)?, written: planner.written })
+}
+
+impl Plan {
+    /// Makes the changes of `op`, if it has any, in `revision`, and appends them to `effects`.
+    #[inline]
+    pub fn apply<P: DerefMut<Target = Partition>>(
+        mut self,
+        op: &Op,
+        lent: &mut Lent<P>,
+        revision: Revision,
+        effects: &mut Vec<(ShardId, Effect)>,
+    ) -> OpResult {
+        if !self.written.is_empty() {
+            PlanApplier { lent, writer: Writer { revision, sub_revision: 0 }, effects }.op(op, &mut self.result);
+        }
+        self.result
     }
-    Ok(result)
 }
 
 struct PlanApplier<'a, 'l, P> {

@@ -44,7 +44,7 @@ mod versions;
 pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
 pub use changes::{Changed, Order};
 pub use dump::{Dump, Loader};
-pub use evaluate::{Context, evaluate};
+pub use evaluate::{Context, Plan, plan};
 pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};

@@ -49,12 +49,11 @@ impl Ticket {
     }
 }
 
+pub type Answer = (Ticket, Outcome);
+
 #[derive(Debug)]
 pub enum Output {
-    Reply {
-        ticket: Ticket,
-        outcome: Outcome,
-    },
+    Replies(Vec<Answer>),
     Send {
         to: MemberId,
         message: PeerMessage,

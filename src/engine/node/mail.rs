@@ -1,7 +1,7 @@
 //! What the cores of one node say to one another, and where a core's outgoing work collects.
 
 use super::message::{Note, SnapshotPart};
-use super::{Halt, Output, PeerMessage};
+use super::{Answer, Halt, Output, PeerMessage};
 use crate::api::{MemberId, Term};
 use crate::engine::types::{Position, ShardId};
 
@@ -37,6 +37,7 @@ pub(super) enum CoordinatorEvent {
 #[derive(Default)]
 pub(super) struct Outbox {
     pub outputs: Vec<Output>,
+    pub answers: Vec<Answer>,
     /// The cores to wake when this poll ends, one bit each: a whole batch of work costs one wake-up.
     pub wakes: u64,
     /// One of this core's shards has committed records, so the frontier may move.

@@ -24,7 +24,7 @@ mod status;
 mod visibility;
 
 pub use image::{Image, found};
-pub use io::{Call, ClientId, Halt, Output, Ticket};
+pub use io::{Answer, Call, ClientId, Halt, Output, Ticket};
 pub use message::{Lane, PeerMessage};
 pub use salvage::{Salvage, SalvageError, salvage};
 pub use settings::{AutoCompaction, Host, Identity, NodeLimits, Settings};
@@ -33,4 +33,4 @@ pub use shared::Node;
 pub use status::{Counter, Counters, ShardCounters};
 pub use visibility::Pinned;
 
-pub use self::core::{Core, GROUP_CALLS_MAX};
+pub use self::core::{Core, RUN_KEYS_MAX};

@@ -87,7 +87,7 @@ pub struct NodeLimits {
     pub jobs_per_core_max: usize,
     /// A batch takes no further record once it is this large.
     pub batch_bytes_max: usize,
-    /// A smaller batch waits until the shard's earlier ones have committed. That is the only group commit there is:
+    /// A smaller batch waits while the shard's disk is writing an earlier one. That is the only group commit there is:
     /// no record ever waits for a timer.
     pub pipelined_batch_bytes_min: usize,
     /// Records that the primary has evaluated and not yet made durable, over all shards. More are refused.

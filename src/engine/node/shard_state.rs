@@ -1,20 +1,21 @@
 //! The part of a shard that other cores may borrow.
 //!
-//! The core that holds a request borrows the slots it needs, in ascending order, and evaluates it on the spot. An
-//! uncontended loan costs a few nanoseconds; a hop to the owning core and back costs tens of microseconds.
+//! A core borrows the shards that a run of calls needs, in ascending order. Clients that route by shard send each call
+//! to the core that owns it, so under load a loan is seldom contended.
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::NodeLimits;
-use crate::api::{AlarmKind, Error, Revision, Term};
+use crate::api::{AlarmKind, Error, Op, Revision, Term};
 use crate::engine::auth::AuthState;
 use crate::engine::meta::{Alarms, Format, Members, Meta};
-use crate::engine::mvcc::Partition;
+use crate::engine::mvcc::{Partition, WARMED_KEYS};
 use crate::engine::order::{Receipts, Record};
-use crate::engine::types::Position;
+use crate::engine::types::{Position, ShardId, ShardSet};
 
 /// Room for this many costs nothing until it is used, and saves moving the records as a batch grows.
 const BATCH_RECORDS_EXPECTED: usize = 256;
@@ -86,7 +87,7 @@ impl Intake {
 
     /// Queues the record that follows position `before`. True if the owner has something new to propose.
     pub fn queue(&mut self, before: Position, record: Record, limits: &NodeLimits) -> bool {
-        let was_idle = self.bounds.is_empty();
+        let was_idle = self.queued.is_empty();
         if self.queued.back().is_none_or(|batch| batch.size_bytes >= limits.batch_bytes_max) {
             self.queued.push_back(Queued { records: Vec::with_capacity(BATCH_RECORDS_EXPECTED), size_bytes: 0 });
             self.bounds.push_back(before);
@@ -100,7 +101,36 @@ impl Intake {
     }
 }
 
-pub(super) type Loans<'a> = smallvec::SmallVec<[Loan<'a>; 4]>;
+pub(super) type Loans<'a> = SmallVec<[Loan<'a>; 4]>;
+
+/// Starts loading what `ops` will touch in the borrowed `shards`. Run one by one, each would wait for its own misses.
+pub(super) fn warm<'a>(
+    loans: &Loans<'_>,
+    shards: ShardSet,
+    shard_count: usize,
+    ops: impl Iterator<Item = &'a Op>,
+    for_writing: bool,
+) {
+    /// With fewer keys there is little waiting to overlap, and the second search costs more than it saves.
+    const KEYS_MIN: usize = 3;
+    let mut groups: SmallVec<[SmallVec<[&[u8]; WARMED_KEYS]>; 1]> = loans.iter().map(|_| SmallVec::new()).collect();
+    for op in ops {
+        op.for_each_key(&mut |key| {
+            let rank = if loans.len() == 1 { 0 } else { shards.rank(ShardId::of_key(key, shard_count)) };
+            let group = &mut groups[rank];
+            // A compare-and-swap names its key three times.
+            if group.last().is_none_or(|last| last.last() != key.last() || *last != key) {
+                group.push(key);
+            }
+            if group.len() == WARMED_KEYS {
+                loans[rank].warm(group.drain(..), for_writing);
+            }
+        });
+    }
+    for (loan, group) in loans.iter().zip(groups).filter(|(_, group)| group.len() >= KEYS_MIN) {
+        loan.warm(group.into_iter(), for_writing);
+    }
+}
 
 /// A borrowed slot, which the store's operations see as its partition.
 pub(super) struct Loan<'a>(pub MutexGuard<'a, ShardState>);

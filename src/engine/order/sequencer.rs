@@ -13,8 +13,8 @@ pub trait PositionCell {
     fn new(position: Position) -> Self;
     fn load(&self) -> Position;
     fn store(&self, position: Position);
-    /// Moves to the next position in one atomic step, and returns the one before.
-    fn step(&self, changes_keys: bool) -> Position;
+    /// Adds both numbers of `count` in one atomic step, and returns the position before.
+    fn step(&self, count: Position) -> Position;
     fn fence();
 }
 
@@ -42,8 +42,8 @@ impl PositionCell for AtomicPosition {
         self.0.store(pack(position), Release);
     }
 
-    fn step(&self, changes_keys: bool) -> Position {
-        unpack(self.0.fetch_add(pack(Position::default().next(changes_keys)), AcqRel))
+    fn step(&self, count: Position) -> Position {
+        unpack(self.0.fetch_add(pack(count), AcqRel))
     }
 
     fn fence() {
@@ -72,13 +72,19 @@ impl<C: PositionCell> Sequencer<C> {
         self.newest.load()
     }
 
-    /// Takes the next position, and returns the one before it. `unbounded` are the shards to be written that have
-    /// nothing uncommitted: they get a bound first, or a scan between the two steps would pass the new record.
+    /// Takes the next position, and returns the one before it.
     pub fn take(&self, unbounded: impl Iterator<Item = ShardId>, changes_keys: bool) -> Position {
+        self.take_run(unbounded, Position::default().next(changes_keys))
+    }
+
+    /// Takes as many `seq`s and revisions as `count` holds, and returns the position before them. `unbounded` are the
+    /// shards to be written that have nothing uncommitted: they get a bound first, or a scan between the two steps
+    /// would pass the new records.
+    pub fn take_run(&self, unbounded: impl Iterator<Item = ShardId>, count: Position) -> Position {
         for shard in unbounded {
             self.bounds[shard.index()].store(self.newest());
         }
-        self.newest.step(changes_keys)
+        self.newest.step(count)
     }
 
     /// The shard's records are committed up to `bound`, or all of them are.
@@ -124,8 +130,8 @@ mod tests {
             self.0.store(position.seq.0, Release);
         }
 
-        fn step(&self, _: bool) -> Position {
-            position(self.0.fetch_add(1, AcqRel))
+        fn step(&self, count: Position) -> Position {
+            position(self.0.fetch_add(count.seq.0, AcqRel))
         }
 
         fn fence() {

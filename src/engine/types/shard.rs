@@ -2,6 +2,8 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
+use crate::api::shard_of_key;
+
 /// As many as a [`ShardSet`] holds.
 pub const SHARDS_MAX: usize = 64;
 
@@ -12,9 +14,9 @@ impl ShardId {
     /// The shard whose log also carries leases, members, users and alarms.
     pub const META: Self = Self(0);
 
-    /// The shard of `key`: XXH3-64 with seed 0, modulo the shard count. Stored data depends on it.
+    #[inline]
     pub fn of_key(key: &[u8], shard_count: usize) -> Self {
-        Self(if shard_count == 1 { 0 } else { (xxhash_rust::xxh3::xxh3_64(key) % shard_count as u64) as u8 })
+        Self(shard_of_key(key, shard_count) as u8)
     }
 
     pub const fn index(self) -> usize {

@@ -21,8 +21,8 @@ use self::streams::{STREAMS_MAX, Streams};
 use crate::api::Error;
 use crate::engine::mvcc::Replica;
 use crate::engine::node::Call;
-use crate::engine::types::Caller;
-use crate::serve::{Permit, ReplySink, Service, Wait};
+use crate::engine::types::{Caller, ShardId};
+use crate::serve::{BATCH_CALLS_MAX, Permit, ReplySink, Service, Wait};
 use crate::wire::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
 
 /// After this many frames, or reads, a connection lets the core's other tasks run.
@@ -35,34 +35,51 @@ const LARGE_FRAME_TIMEOUT: Duration = Duration::from_secs(30);
 const BUSY_NOTICE_INTERVAL: Duration = Duration::from_millis(250);
 const TOKEN_BYTES_MAX: usize = 8 << 10;
 
-/// Serves one connection to its end. `certificate` is the caller while it presents no token.
+/// A client's wish to be served by another core.
+#[derive(Clone, Copy)]
+pub struct Binding {
+    pub core: usize,
+    frame_id: u64,
+}
+
+/// Serves one connection to its end, or until it asks for another core. That core then passes the `binding` back in.
+/// `certificate` is the caller while it presents no token.
 pub async fn serve(
     service: Rc<Service>,
-    mut socket: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     certificate: Caller,
-) -> io::Result<()> {
+    binding: Option<Binding>,
+) -> io::Result<Option<Binding>> {
     let mut deframer = Deframer::new(service.limits().request_bytes_max);
+    let replies = Replies::new(service.clone());
     let version = loop {
+        if binding.is_some() {
+            break Ok(VERSION);
+        }
         if let Some(version) = deframer.take_preface() {
+            replies.put(wire::put_preface);
             break version;
         }
-        if !poll_fn(|context| poll_fill(&mut socket, &mut deframer, context)).await? {
-            return Ok(());
+        if !poll_fn(|context| poll_fill(socket, &mut deframer, context)).await? {
+            return Ok(None);
         }
     };
-    let replies = Replies::new(service.clone());
-    replies.put(wire::put_preface);
     if version == Ok(VERSION) {
-        replies.put(|out| put_info(&service, out, 0));
-        let streams = Streams::default();
-        let session = Session { service, replies, streams, caller: certificate.clone(), certificate, batch: None };
-        let mut connection = Connection { session, deframer, large_frame: None, busy_notice: None, has_ended: false };
-        poll_fn(|context| connection.poll(&mut socket, context)).await?;
+        replies.put(|out| put_info(&service, out, binding.map_or(0, |binding| binding.frame_id)));
+        let (streams, caller, sinks) = (Streams::default(), certificate.clone(), Default::default());
+        let session = Session { service, replies, streams, caller, certificate, sinks };
+        let (large_frame, busy_notice, may_bind) = (None, None, binding.is_none());
+        let mut connection =
+            Connection { session, deframer, large_frame, busy_notice, may_bind, binding: None, has_ended: false };
+        poll_fn(|context| connection.poll(socket, context)).await?;
+        if connection.binding.is_some() {
+            return Ok(connection.binding);
+        }
     } else {
         replies.fail(0, version.err().unwrap_or(Error::Unsupported));
-        poll_fn(|context| replies.poll_write(&mut socket, context)).await?;
+        poll_fn(|context| replies.poll_write(socket, context)).await?;
     }
-    socket.close().await
+    socket.close().await.map(|()| None)
 }
 
 /// False at the end of the stream.
@@ -91,7 +108,7 @@ fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
         reply_bytes_max: REPLY_BYTES_MAX as u32,
         in_flight_max: IN_FLIGHT_MAX as u32,
         streams_max: STREAMS_MAX as u32,
-        batch_calls_max: 0,
+        batch_calls_max: BATCH_CALLS_MAX as u32,
         core: service.core_index() as u32,
         core_count: node.identity().core_count as u32,
     };
@@ -104,7 +121,10 @@ struct Connection {
     /// The room for the large frame that is arriving, and its deadline.
     large_frame: Option<(Permit, Wait)>,
     busy_notice: Option<Wait>,
-    /// The client has closed its side. It still gets the replies to its requests.
+    /// No frame has come yet.
+    may_bind: bool,
+    binding: Option<Binding>,
+    /// The client has closed its side, or is moving to another core. It still gets the replies to its requests.
     has_ended: bool,
 }
 
@@ -169,7 +189,7 @@ impl Connection {
     ) -> Poll<io::Result<()>> {
         let polled = self.poll_batches(socket, context);
         self.session.service.run_arrived();
-        self.session.batch = None;
+        self.session.sinks = Default::default();
         polled
     }
 
@@ -186,6 +206,22 @@ impl Connection {
         {
             frames += 1;
             match self.deframer.next_frame() {
+                Some(Ok(frame)) if std::mem::take(&mut self.may_bind) && frame.kind == Kind::BIND => {
+                    let (frame_id, shard) = (frame.id, frame.number());
+                    let identity = self.session.service.node().identity();
+                    // Bytes that came after it could not move with the connection.
+                    match shard
+                        .ok()
+                        .filter(|shard| (*shard as usize) < identity.shard_count && self.deframer.is_empty())
+                    {
+                        Some(shard) => {
+                            self.binding = Some(Binding { core: identity.owner_of(ShardId(shard as u8)), frame_id });
+                            self.has_ended = true;
+                            return Poll::Pending;
+                        }
+                        None => self.session.replies.fail(frame_id, Error::Malformed),
+                    }
+                }
                 Some(Ok(frame)) => {
                     let permit = self.large_frame.take().map(|(permit, _)| permit);
                     if let Err(error) = self.session.handle(&frame, permit) {
@@ -195,7 +231,7 @@ impl Connection {
                 }
                 Some(Err(Oversized { id })) => self.session.replies.fail(id, Error::RequestTooLarge),
                 None => {
-                    self.session.batch = None;
+                    self.session.sinks = Default::default();
                     self.admit_large_frame();
                     reads += 1;
                     if !ready!(poll_fill(socket, &mut self.deframer, context))? {
@@ -228,8 +264,8 @@ struct Session {
     streams: Streams,
     caller: Caller,
     certificate: Caller,
-    /// The sink for the requests that are being read.
-    batch: Option<Rc<dyn ReplySink>>,
+    /// For the calls that are being read: those with frames of their own, and those in batches.
+    sinks: [Option<Rc<dyn ReplySink>>; 2],
 }
 
 impl Session {
@@ -237,14 +273,28 @@ impl Session {
     #[inline]
     fn handle(&mut self, frame: &Frame<'_>, permit: Option<Permit>) -> Result<(), Error> {
         let Self { service, replies, streams, caller, .. } = self;
+        let is_columnar = frame.kind == Kind::BATCH;
+        let (sink, new_sink) = (&mut self.sinks[usize::from(is_columnar)], || {
+            Rc::new(Batch::new(replies, frame.backing_bytes(), permit, is_columnar)) as Rc<dyn ReplySink>
+        });
         match frame.kind {
             Kind::REQUEST => {
                 let Invocation { request, once } = frame.decode()?;
-                let batch =
-                    self.batch.get_or_insert_with(|| Rc::new(Batch::new(replies, frame.backing_bytes(), permit)));
                 replies.expect_one();
-                service.submit(Call { request, caller: caller.clone(), once }, batch, frame.id);
+                service.submit(
+                    Call { request, caller: caller.clone(), once },
+                    sink.get_or_insert_with(new_sink),
+                    frame.id,
+                );
             }
+            Kind::BATCH => {
+                let (calls, sink) = (frame.batch(BATCH_CALLS_MAX)?, sink.get_or_insert_with(new_sink));
+                for (id, Invocation { request, once }) in calls {
+                    replies.expect_one();
+                    service.submit(Call { request, caller: caller.clone(), once }, sink, id);
+                }
+            }
+            Kind::BIND => return Err(Error::Malformed),
             Kind::PING => replies.put(|out| put_info(service, out, frame.id)),
             Kind::TOKEN => {
                 // A token that is refused must not leave the one before it in force.
@@ -258,7 +308,7 @@ impl Session {
             Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,
             Kind::RANGE => streams.range(service, caller, frame.id, frame.decode()?)?,
             Kind::BACKUP => streams.backup(service, caller, frame.id)?,
-            Kind::CREDIT => streams.credit(frame.id, frame.credit()?),
+            Kind::CREDIT => streams.credit(frame.id, frame.number()?),
             Kind::CLOSE => streams.close(frame.id),
             _ => return Err(Error::Unsupported),
         }

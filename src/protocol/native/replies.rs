@@ -11,14 +11,16 @@ use futures::future::LocalBoxFuture;
 use futures::io::AsyncWrite;
 
 use crate::api::{Error, Outcome, Reply};
-use crate::serve::{Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
-use crate::wire::{self, Kind, REPLY_BYTES_MAX, WriteBuffer};
+use crate::serve::{Answers, Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
+use crate::wire::{self, Kind, REPLY_BYTES_MAX, ResultsWriter, WriteBuffer};
 
 pub(super) const IN_FLIGHT_MAX: usize = 4096;
 /// The read buffers and results that unanswered requests may keep alive.
 const IN_FLIGHT_BYTES_MAX: usize = 16 << 20;
 /// A frame above this size takes its memory from the node's budget.
 pub(super) const LARGE_BYTES: usize = 64 << 10;
+/// A frame of results takes no further value once it holds this much, which keeps it from being large.
+const RESULTS_BYTES: usize = 40 << 10;
 /// Nothing more is encoded, or read, while this much is unwritten.
 const UNWRITTEN_BYTES_MAX: usize = 128 << 10;
 /// The limit on unanswered requests while the node's memory is short. Those on bytes fall to one step of a tab.
@@ -62,14 +64,16 @@ pub(super) struct Batch {
     bytes: usize,
     small_bytes: usize,
     _permit: Option<Permit>,
+    /// They came in `BATCH` frames, and so may be answered in columns.
+    is_columnar: bool,
 }
 
 impl Batch {
-    pub fn new(replies: &Rc<Replies>, bytes: usize, permit: Option<Permit>) -> Self {
+    pub fn new(replies: &Rc<Replies>, bytes: usize, permit: Option<Permit>, is_columnar: bool) -> Self {
         replies.unanswered_bytes.update(|total| total + bytes);
         let small_bytes = bytes.saturating_sub(permit.as_ref().map_or(0, Permit::bytes));
         replies.small_request_bytes.update(|total| total + small_bytes);
-        Self { replies: replies.clone(), bytes, small_bytes, _permit: permit }
+        Self { replies: replies.clone(), bytes, small_bytes, _permit: permit, is_columnar }
     }
 }
 
@@ -83,6 +87,10 @@ impl Drop for Batch {
 impl ReplySink for Batch {
     fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
         self.replies.deliver(id, outcome, claim);
+    }
+
+    fn deliver_together(&self, answers: Answers<'_>) -> usize {
+        if self.is_columnar { self.replies.deliver_in_columns(answers) } else { 0 }
     }
 }
 
@@ -216,6 +224,34 @@ impl Replies {
             let queue = if outcome.as_ref().is_ok_and(is_bulky) { &self.bulky } else { &self.waiting };
             queue.borrow_mut().push_back(Waiting { id, outcome, claim });
         }
+        self.wake_task();
+    }
+
+    fn deliver_in_columns(&self, answers: Answers<'_>) -> usize {
+        thread_local!(static RESULTS: RefCell<ResultsWriter> = RefCell::default());
+        let (mut answers, mut taken) = (answers.iter().peekable(), 0);
+        RESULTS.with_borrow_mut(|results| {
+            while self.has_room() {
+                let before = taken;
+                while results.value_bytes() < RESULTS_BYTES
+                    && answers
+                        .next_if(|(id, outcome)| outcome.as_ref().is_ok_and(|reply| results.push(*id, reply)))
+                        .is_some()
+                {
+                    taken += 1;
+                }
+                if taken == before {
+                    break;
+                }
+                self.put(|out| results.finish(out));
+            }
+        });
+        self.unanswered.update(|count| count - taken);
+        self.wake_task();
+        taken
+    }
+
+    fn wake_task(&self) {
         self.settle_tab();
         if let Some(task) = self.task.take() {
             task.wake();

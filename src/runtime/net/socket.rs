@@ -1,19 +1,21 @@
 //! A TCP connection on an executor.
 
+use std::any::Any;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::{AsyncRead, AsyncWrite};
+use glommio::net::AcceptedTcpStream;
 use socket2::{SockRef, TcpKeepalive};
 
 /// A connection with or without TLS. One type for both means that each protocol is compiled once.
 pub type Stream = Box<dyn Duplex>;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Any {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Any> Duplex for T {}
 
 /// Has the kernel end the connection once the other end has taken nothing for `patience`, whether it is gone or
 /// has stopped reading.
@@ -31,6 +33,15 @@ impl Socket {
     /// Binds the connection to the executor that calls this.
     pub fn new(socket: std::net::TcpStream) -> Self {
         Self(socket2::Socket::from(socket).into())
+    }
+
+    /// Takes the connection off its executor. Only [`Socket::attach`] keeps it from leaking.
+    pub fn detach(self) -> AcceptedTcpStream {
+        self.0.into_accepted()
+    }
+
+    pub fn attach(detached: AcceptedTcpStream) -> Self {
+        Self(detached.bind_to_executor())
     }
 }
 

@@ -5,7 +5,6 @@
 //! many connections want the core.
 
 use std::path::PathBuf;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
@@ -13,22 +12,18 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedReceiver;
-use futures::future::{Either, select};
-use futures_rustls::TlsAcceptor;
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares};
 
+use super::clients::serve_client;
 use super::clock::{Doorbells, random_bytes};
 use super::driver::Driver;
-use super::mail::{ClientConnection, Letter, Mail, Report};
+use super::mail::{Letter, Mail, Report};
 use crate::engine::node::{Core, Shard};
-use crate::engine::types::{Caller, ShardId};
+use crate::engine::types::ShardId;
 use crate::engine::watch;
 use crate::metrics::{Families, Metrics};
-use crate::protocol;
 use crate::runtime::disk::Disk;
 use crate::runtime::disk::files::RealFiles;
-use crate::runtime::net::socket::{Socket, Stream};
-use crate::runtime::net::tls::Tls;
 use crate::runtime::peer::{Gate, Links};
 use crate::serve::{Service, Shared};
 
@@ -38,7 +33,6 @@ const RING_DEPTH: usize = 256;
 
 /// The deepest transaction is walked by recursion, with large frames in a debug build.
 const STACK_BYTES: usize = 16 << 20;
-const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What every executor is given.
 pub struct Fleet {
@@ -106,7 +100,14 @@ async fn serve(fleet: &Fleet, index: usize, shards: Vec<Shard>, letters: Unbound
         }),
     );
     let links = Links::new(index, service.clone(), fleet.gate.clone());
-    glommio::spawn_local(read_letters(letters, service.clone(), links.clone(), fleet.client_cert_auth)).detach();
+    glommio::spawn_local(read_letters(
+        letters,
+        service.clone(),
+        links.clone(),
+        fleet.mail.clone(),
+        fleet.client_cert_auth,
+    ))
+    .detach();
     fleet.mail.report(Report::Opened);
     Driver::new(service, links, fleet.doorbells.of(index), fleet.mail.clone(), &fleet.store, disk).run().await
 }
@@ -115,11 +116,14 @@ async fn read_letters(
     mut letters: UnboundedReceiver<Letter>,
     service: Rc<Service>,
     links: Rc<Links>,
+    mail: Mail,
     client_cert_auth: bool,
 ) {
     while let Some(letter) = letters.next().await {
         match letter {
-            Letter::Client(connection) => service.spawn(serve_client(service.clone(), connection, client_cert_auth)),
+            Letter::Client(connection) => {
+                service.spawn(serve_client(service.clone(), mail.clone(), connection, client_cert_auth))
+            }
             Letter::Accepted { peer, wire, seat } => {
                 let receiving = links.clone().receive(peer, *wire);
                 glommio::spawn_local(async move { (receiving.await, seat) }).detach();
@@ -129,36 +133,4 @@ async fn read_letters(
             Letter::Stop => service.feed(Core::stop),
         }
     }
-}
-
-async fn serve_client(service: Rc<Service>, connection: ClientConnection, client_cert_auth: bool) {
-    let ClientConnection { socket, tls, is_for_pages_only, seats } = connection;
-    let remote = socket.peer_addr().ok().map(|address| tracing::field::display(address.ip()));
-    service.metrics().client_connections.inc();
-    let socket = Socket::new(socket);
-    let opened = match tls {
-        Some(tls) => Box::pin(secure(&service, socket, &tls)).await,
-        None => Ok((Box::new(socket) as Stream, String::new())),
-    };
-    match opened {
-        Ok((stream, name)) => {
-            let caller =
-                if client_cert_auth && !name.is_empty() { Caller::Certificate(name.into()) } else { Caller::Anonymous };
-            protocol::serve(service.clone(), stream, caller, is_for_pages_only).await;
-        }
-        Err(error) => tracing::warn!(remote, error = format!("{error:#}"), "refused a client's TLS handshake"),
-    }
-    service.metrics().client_connections.dec();
-    drop(seats);
-}
-
-/// Also gives the common name of the client's certificate, which is empty if it has none.
-async fn secure(service: &Service, socket: Socket, tls: &Tls) -> anyhow::Result<(Stream, String)> {
-    let handshake = pin!(TlsAcceptor::from(tls.accepting()).accept(socket));
-    let Either::Left((stream, _)) = select(handshake, service.sleep(TLS_HANDSHAKE_TIMEOUT)).await else {
-        anyhow::bail!("it took more than {TLS_HANDSHAKE_TIMEOUT:?}");
-    };
-    let stream = stream?;
-    let name = tls.admit(stream.get_ref().1)?.map(|certificate| certificate.common_name);
-    Ok((Box::new(stream), name.unwrap_or_default()))
 }

@@ -5,9 +5,11 @@ use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
 
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use glommio::net::AcceptedTcpStream;
 
 use crate::api::{Member, MemberId};
 use crate::engine::node::Lane;
+use crate::protocol::Binding;
 use crate::runtime::net::listen::Seat;
 use crate::runtime::net::tls::Tls;
 use crate::runtime::peer::Wire;
@@ -22,11 +24,17 @@ pub enum Letter {
 }
 
 pub struct ClientConnection {
-    pub socket: TcpStream,
+    pub arrival: Arrival,
     pub tls: Option<Arc<Tls>>,
     pub is_for_pages_only: bool,
     /// Among the node's connections, and among its core's.
     pub seats: [Seat; 2],
+}
+
+pub enum Arrival {
+    Accepted(TcpStream),
+    /// From the core that it came to first, with its TLS session if it has one.
+    Moved(AcceptedTcpStream, Option<Box<rustls::ServerConnection>>, Binding),
 }
 
 /// To the main thread.

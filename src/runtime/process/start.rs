@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::clock::Doorbells;
 use super::executor::{self, Fleet};
-use super::mail::{ClientConnection, Letter, Mail};
+use super::mail::{Arrival, ClientConnection, Letter, Mail};
 use super::supervisor::Supervisor;
 use super::{logging, preflight};
 use crate::api::Term;
@@ -191,7 +191,12 @@ impl Listeners {
                         let seats = [seat, core_seat];
                         mail.send(
                             core,
-                            Letter::Client(ClientConnection { socket, tls: tls.clone(), is_for_pages_only, seats }),
+                            Letter::Client(ClientConnection {
+                                arrival: Arrival::Accepted(socket),
+                                tls: tls.clone(),
+                                is_for_pages_only,
+                                seats,
+                            }),
                         );
                     }
                 };

@@ -8,7 +8,7 @@ use super::cluster::{Cluster, peer_urls};
 use super::requests::Requests;
 use super::session::Session;
 use crate::api::{LeaseId, LeaseRequest, MemberRequest, Outcome, Request, Response, Revision, WatchCreate};
-use crate::engine::node::{Call, Ticket};
+use crate::engine::node::{Call, ClientId, Ticket};
 
 const WATCHERS_MAX: usize = 6;
 const MACHINES_MAX: usize = 7;
@@ -71,16 +71,32 @@ impl Workload {
             16..19 if self.mix.compaction => self.compaction(),
             19..23 if self.mix.membership => Request::Member(self.member_request(cluster)),
             23 if self.mix.handover => Request::MovePrimary { target: cluster.member(self.place(cluster)) },
-            24..50 => Request::Kv(self.requests.read()),
+            24..28 => return self.submit_batch(cluster),
+            28..52 => Request::Kv(self.requests.read()),
             _ => Request::Kv(self.requests.write()),
         };
-        let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
-        let session = is_retried.then(|| self.requests.rng.usize(..self.sessions.len()));
-        let call = match session {
-            Some(session) => self.sessions[session].begin(request, self.requests.seen),
-            None => request.into(),
-        };
+        let (call, session) = self.begin(request);
         self.submit(cluster, call, session);
+    }
+
+    fn begin(&mut self, request: Request) -> (Call, Option<usize>) {
+        let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
+        match is_retried.then(|| self.requests.rng.usize(..self.sessions.len())) {
+            Some(session) => (self.sessions[session].begin(request, self.requests.seen), Some(session)),
+            None => (request.into(), None),
+        }
+    }
+
+    fn submit_batch(&mut self, cluster: &mut Cluster) {
+        let begun: Vec<_> = (0..self.requests.rng.usize(2..8))
+            .map(|_| {
+                let op = if self.requests.rng.u8(..4) == 0 { self.requests.read() } else { self.requests.write() };
+                self.begin(Request::Kv(op))
+            })
+            .collect();
+        let (place, calls) = (self.place(cluster), begun.iter().map(|(call, _)| call.clone()).collect());
+        let tickets = cluster.submit_together(ClientId::default(), place, calls);
+        self.unanswered.extend(tickets.into_iter().map(|ticket| ticket.0).zip(begun));
     }
 
     /// Takes the answers that have come, and sends again the calls whose outcome is still open.

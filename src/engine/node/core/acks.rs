@@ -6,26 +6,26 @@ use super::Core;
 use super::barrier::Reader;
 use super::calls::{OpenCall, Origin};
 use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
-use crate::engine::node::Call;
 use crate::engine::node::epoch::Epoch;
 use crate::engine::node::evaluate::Evaluated;
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::report::Report;
+use crate::engine::node::{Answer, Call, Output};
 use crate::engine::types::{Moment, Seq};
 
 pub(super) struct Unacked {
     visible_at: Seq,
-    origin: Origin,
     deadline: Moment,
-    outcome: Outcome,
     then: Then,
 }
 
 enum Then {
-    Reply,
-    Linger(Until),
+    /// The clients' writes of one run.
+    ReplyAll(Vec<Answer>),
+    Reply(Origin, Outcome),
+    Linger(Origin, Outcome, Until),
     /// It wrote nothing, so a quorum must confirm it, and it is evaluated again if the epoch ends first.
-    Confirm(Box<Call>),
+    Confirm(Origin, Outcome, Box<Call>),
 }
 
 #[derive(Clone, Copy)]
@@ -61,12 +61,22 @@ impl Core {
             let outcome = self.reply(evaluated.revision, evaluated.result);
             return self.conclude_observation(OpenCall { origin, call, deadline }, outcome);
         }
-        let then = match evaluated.has_written {
-            true => until_of(&call.request).map_or(Then::Reply, Then::Linger),
-            false => Then::Confirm(Box::new(call)),
-        };
         let outcome = self.reply(evaluated.revision, evaluated.result);
-        self.unacked.push_back(Unacked { visible_at: evaluated.visible_at, origin, deadline, outcome, then });
+        let then = match (evaluated.has_written, until_of(&call.request)) {
+            (true, None) => Then::Reply(origin, outcome),
+            (true, Some(until)) => Then::Linger(origin, outcome, until),
+            (false, _) => Then::Confirm(origin, outcome, Box::new(call)),
+        };
+        self.unacked.push_back(Unacked { visible_at: evaluated.visible_at, deadline, then });
+    }
+
+    /// `visible_at` is that of the last of the writes.
+    pub(super) fn await_frontier_together(&mut self, answers: Vec<Answer>, visible_at: Seq, deadline: Moment) {
+        if !answers.is_empty() {
+            let place = self.unacked.iter().rposition(|earlier| earlier.visible_at <= visible_at);
+            let unacked = Unacked { visible_at, deadline, then: Then::ReplyAll(answers) };
+            self.unacked.insert(place.map_or(0, |place| place + 1), unacked);
+        }
     }
 
     pub(super) fn awaited_ack(&self) -> Option<Seq> {
@@ -76,14 +86,31 @@ impl Core {
     pub(super) fn release_acks(&mut self) {
         let Some(frontier) = self.seen.standing.epoch.as_ref().map(|epoch| epoch.frontier()) else { return };
         while let Some(unacked) = self.unacked.pop_front_if(|unacked| unacked.visible_at <= frontier.seq) {
-            let Unacked { origin, deadline, outcome, then, .. } = unacked;
+            let Unacked { deadline, then, .. } = unacked;
             match then {
-                Then::Reply => self.respond(origin, outcome),
-                Then::Linger(until) => self.lingering.push(Lingering { origin, deadline, outcome, until }),
-                Then::Confirm(call) => {
+                Then::ReplyAll(answers) => {
+                    self.open_calls -= answers.len();
+                    self.out.outputs.push(Output::Replies(answers));
+                }
+                Then::Reply(origin, outcome) => self.respond(origin, outcome),
+                Then::Linger(origin, outcome, until) => {
+                    self.lingering.push(Lingering { origin, deadline, outcome, until });
+                }
+                Then::Confirm(origin, outcome, call) => {
                     self.barrier
                         .wait(Reader::Observation(OpenCall { origin, call: *call, deadline }, Box::new(outcome)));
                 }
+            }
+        }
+    }
+
+    fn doubt(&mut self, then: Then, error: Error) {
+        match then {
+            Then::ReplyAll(answers) => {
+                answers.into_iter().for_each(|(ticket, _)| self.respond_in_doubt(Origin::Client(ticket), error));
+            }
+            Then::Reply(origin, _) | Then::Linger(origin, ..) | Then::Confirm(origin, ..) => {
+                self.respond_in_doubt(origin, error);
             }
         }
     }
@@ -105,10 +132,10 @@ impl Core {
         self.release_acks();
         while let Some(unacked) = self.unacked.pop_front() {
             match unacked.then {
-                Then::Confirm(call) => {
-                    self.park(OpenCall { origin: unacked.origin, call: *call, deadline: unacked.deadline });
+                Then::Confirm(origin, _, call) => {
+                    self.park(OpenCall { origin, call: *call, deadline: unacked.deadline })
                 }
-                Then::Reply | Then::Linger(_) => self.respond_in_doubt(unacked.origin, Error::PrimaryLost),
+                then => self.doubt(then, Error::PrimaryLost),
             }
         }
     }
@@ -117,7 +144,7 @@ impl Core {
         if self.unacked.iter().any(|unacked| self.now >= unacked.deadline) {
             let (late, timely) = std::mem::take(&mut self.unacked).into_iter().partition(|it| self.now >= it.deadline);
             self.unacked = timely;
-            late.into_iter().for_each(|unacked: Unacked| self.respond_in_doubt(unacked.origin, Error::TimedOut));
+            late.into_iter().for_each(|unacked: Unacked| self.doubt(unacked.then, Error::TimedOut));
         }
     }
 
@@ -153,8 +180,9 @@ impl Core {
 
     /// The node is stopping, and can't wait to learn how these end.
     pub(super) fn abandon_acks(&mut self) {
-        let lingering = std::mem::take(&mut self.lingering).into_iter().map(|lingering| lingering.origin);
-        let unacked = std::mem::take(&mut self.unacked).into_iter().map(|unacked| unacked.origin);
-        unacked.chain(lingering).for_each(|origin| self.respond_in_doubt(origin, Error::TimedOut));
+        std::mem::take(&mut self.unacked).into_iter().for_each(|unacked| self.doubt(unacked.then, Error::TimedOut));
+        for lingering in std::mem::take(&mut self.lingering) {
+            self.respond_in_doubt(lingering.origin, Error::TimedOut);
+        }
     }
 }

@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 
 use super::Core;
 use super::calls::OpenCall;
-use super::prepare::Warming;
-use crate::api::{Error, MemberId, Outcome, Request};
+use crate::api::{Error, MemberId, Outcome};
 use crate::engine::node::message::{Note, Sender};
 use crate::engine::order::Notice;
 use crate::engine::types::{Moment, Position, Seq};
@@ -26,12 +25,6 @@ pub(super) enum Reader {
     },
     /// The node serves nothing until it has a confirmed frontier.
     StartUp,
-}
-
-impl Reader {
-    fn request(&self) -> Option<&Request> {
-        if let Self::Call(pending) = self { Some(&pending.call.request) } else { None }
-    }
 }
 
 #[derive(Default)]
@@ -128,8 +121,7 @@ impl Core {
 
     fn serve_readers(&mut self, readers: Vec<Reader>) {
         self.node.mark_confirmed(&mut self.out);
-        let mut readers = Warming::new(readers, Reader::request);
-        while let Some(reader) = readers.next(self) {
+        for reader in readers {
             match reader {
                 Reader::Call(pending) => self.read_confirmed(pending),
                 Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),

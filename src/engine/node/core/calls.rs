@@ -2,11 +2,13 @@
 
 use super::Core;
 use super::barrier::Reader;
+use super::runs::joins_runs;
 use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
 use crate::engine::mvcc;
+use crate::engine::node::evaluate::{self, Evaluated};
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::message::{Note, Sender};
-use crate::engine::node::{Call, Output, Ticket, evaluate};
+use crate::engine::node::{Answer, Call, Ticket};
 use crate::engine::types::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,32 +63,36 @@ fn route_of(request: &Request) -> Route {
 }
 
 impl Core {
-    /// Returns the outcome if it is known at once. Otherwise exactly one [`Output::Reply`] follows. `now` must have
-    /// been read after the call arrived, because a renewed lease counts from it.
-    pub fn submit(&mut self, now: Moment, ticket: Ticket, call: Call) -> Option<Outcome> {
+    /// Takes calls that arrived together, and returns the answers that are known at once. Each other call is answered
+    /// exactly once, in an [`Output::Replies`](crate::engine::node::Output). `now` must have been read after the calls
+    /// arrived, because a renewed lease counts from it.
+    pub fn submit(&mut self, now: Moment, calls: impl IntoIterator<Item = (Ticket, Call)>) -> Vec<Answer> {
         self.set_time(now);
         if self.seen.standing.draining.is_some() {
-            return Some(Err(Error::Stopped));
+            return calls.into_iter().map(|(ticket, _)| (ticket, Err(Error::Stopped))).collect();
         }
-        self.take_call(Origin::Client(ticket), call);
-        let is_its_reply = |output: &mut Output| matches!(output, Output::Reply { ticket: of, .. } if *of == ticket);
-        match self.out.outputs.pop_if(is_its_reply) {
-            Some(Output::Reply { outcome, .. }) => Some(outcome),
-            _ => None,
-        }
+        self.take_calls(calls.into_iter().map(|(ticket, call)| (Origin::Client(ticket), call)));
+        std::mem::take(&mut self.out.answers)
     }
 
-    pub(super) fn take_call(&mut self, origin: Origin, mut call: Call) {
+    pub(super) fn take_calls(&mut self, calls: impl IntoIterator<Item = (Origin, Call)>) {
+        let deadline = self.now + self.node.settings.request_timeout;
+        calls.into_iter().for_each(|(origin, call)| self.take_call(OpenCall { origin, call, deadline }));
+        self.run_gathered();
+    }
+
+    #[inline]
+    fn take_call(&mut self, mut pending: OpenCall) {
         self.open_calls += 1;
-        if let Err(error) = self.check_call(&call.request) {
-            return self.respond(origin, Err(error));
+        if let Err(error) = self.check_call(&pending.call.request) {
+            return self.respond(pending.origin, Err(error));
         }
         let keeps_receipt = matches!(
-            call.request,
+            pending.call.request,
             Request::Kv(_) | Request::Lease(LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. })
         );
-        call.once.take_if(|_| !keeps_receipt);
-        self.route(OpenCall { origin, call, deadline: self.now + self.node.settings.request_timeout });
+        pending.call.once.take_if(|_| !keeps_receipt);
+        self.route(pending);
     }
 
     fn check_call(&self, request: &Request) -> Result<(), Error> {
@@ -119,10 +125,25 @@ impl Core {
         epoch.is_some_and(|epoch| !epoch.is_ended() && self.shards[0].leads_alone(epoch.term))
     }
 
+    #[inline]
     fn evaluate(&mut self, pending: OpenCall) {
+        if joins_runs(&pending.call.request) {
+            return self.gather_write(pending);
+        }
+        self.run_writes();
+        self.evaluate_alone(pending);
+    }
+
+    pub(super) fn evaluate_alone(&mut self, pending: OpenCall) {
         let epoch = self.seen.standing.epoch.as_ref().expect("only the primary evaluates");
+        let evaluated =
+            evaluate::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out);
+        self.conclude_evaluation(pending, evaluated);
+    }
+
+    pub(super) fn conclude_evaluation(&mut self, pending: OpenCall, evaluated: Option<Evaluated>) {
         let is_epoch_young = self.now - self.seen.primary_changed < self.node.settings.heartbeat * 4;
-        match evaluate::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out) {
+        match evaluated {
             None => self.park(pending),
             Some(evaluated) if matches!(evaluated.result, Err(Error::NotPrimary)) => {
                 self.node.tell_coordinator(CoordinatorEvent::HandOver(None), &mut self.out);
@@ -174,7 +195,7 @@ impl Core {
     pub(super) fn respond(&mut self, origin: Origin, outcome: Outcome) {
         self.open_calls -= 1;
         match (origin, outcome) {
-            (Origin::Client(ticket), outcome) => self.out.outputs.push(Output::Reply { ticket, outcome }),
+            (Origin::Client(ticket), outcome) => self.out.answers.push((ticket, outcome)),
             (Origin::Peer { member, sender, number }, outcome) => {
                 self.answering.queue(member, sender, number, Some(outcome));
             }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::Core;
 use super::calls::{OpenCall, Origin};
-use super::prepare::Warming;
 use crate::api::{Error, LeaseRequest, MemberId, Outcome, Request, Term};
 use crate::engine::node::Call;
 use crate::engine::node::message::{Note, Sender};
@@ -116,18 +115,19 @@ impl Core {
         let first_term_led = self.node.first_term_led.load(Acquire);
         let was_led_in_this_life = first_term_led != 0 && first_term_led <= term.0;
         let is_current = self.seen.standing.epoch.as_ref().is_some_and(|epoch| epoch.term == term);
-        let mut calls = Warming::new(calls, |(_, call)| Some(&call.request));
-        while let Some((number, call)) = calls.next(self) {
+        let mut current = Vec::with_capacity(calls.len());
+        for (number, call) in calls {
             let taken = self.answering.taken.entry(sender).or_default();
             let is_new = number > *taken;
             *taken = number.max(*taken);
             // "Not evaluated" has the follower send the call again, so it is said only where that is certain.
             match (is_new && was_led_in_this_life, is_current) {
-                (true, true) => self.take_call(Origin::Peer { member, sender, number }, call),
+                (true, true) => current.push((Origin::Peer { member, sender, number }, call)),
                 (true, false) => self.answering.queue(member, sender, number, None),
                 (false, _) => self.answering.queue(member, sender, number, Some(Err(Error::ConnectionLost))),
             }
         }
+        self.take_calls(current);
     }
 
     pub(super) fn send_answers(&mut self) {

@@ -3,10 +3,11 @@
 use super::Core;
 use super::calls::{OpenCall, Origin};
 use super::jobs::Work;
+use super::runs::joins_runs;
 use crate::api::{
     Access, AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
 };
-use crate::engine::mvcc::{self, Lent, Scan};
+use crate::engine::mvcc::Scan;
 use crate::engine::node::Call;
 use crate::engine::order::PositionCell;
 use crate::engine::types::Caller;
@@ -60,6 +61,9 @@ impl Core {
     }
 
     fn read(&mut self, pending: OpenCall, present: Revision) {
+        if joins_runs(&pending.call.request) {
+            return self.gather_read(pending);
+        }
         self.refresh_policy();
         match self.start_read(&pending.call, present) {
             Ok(Read::Done(response)) => self.conclude_read(pending, present, Ok(response)),
@@ -85,13 +89,24 @@ impl Core {
         }
     }
 
-    fn start_read(&self, call: &Call, present: Revision) -> Result<Read, Error> {
+    /// The checks on any read. Returns the oldest revision that the caller may read.
+    #[inline]
+    pub(super) fn admit_read(&self, call: &Call) -> Result<Revision, Error> {
         let policy = &self.seen.policy;
         if policy.auth.is_enabled() {
             policy.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
         }
+        if matches!(call.request, Request::Kv(_)) {
+            policy.check_sound()?;
+        }
+        // The server's own reads may use whatever history a pin has kept.
+        Ok(if matches!(call.caller, Caller::Internal) { Revision::default() } else { policy.compacted })
+    }
+
+    fn start_read(&self, call: &Call, present: Revision) -> Result<Read, Error> {
+        let (policy, compacted) = (&self.seen.policy, self.admit_read(call)?);
         let response = match &call.request {
-            Request::Kv(op) => return policy.check_sound().and_then(|()| self.read_keys(op, &call.caller, present)),
+            Request::Kv(op) => return Self::read_spans(op, present, compacted),
             Request::Hash { revision } => return Work::hash(&self.node, *revision).map(Read::InSteps),
             Request::Status => Response::Status(self.node.status()),
             Request::Lease(LeaseRequest::List) => self.list_leases(&call.caller)?,
@@ -109,21 +124,13 @@ impl Core {
         Ok(Read::Done(response))
     }
 
-    fn read_keys(&self, op: &Op, caller: &Caller, present: Revision) -> Result<Read, Error> {
-        let shard_count = self.node.shards.len();
-        // The server's own reads may use whatever history a pin has kept.
-        let compacted = if *caller == Caller::Internal { Revision::default() } else { self.seen.policy.compacted };
+    fn read_spans(op: &Op, present: Revision, compacted: Revision) -> Result<Read, Error> {
         if let Op::Range(range) = op
             && !range.span.is_single_key()
         {
             return Ok(Read::InSteps(Work::Scan(Box::new(Scan::new(range.clone(), present, compacted)?))));
         }
-        if op.has_wide_span() {
-            return Ok(Read::InSteps(Work::Txn { op: Box::new(op.clone()), compacted }));
-        }
-        let shards = mvcc::shards_of(op, shard_count);
-        let lent = Lent { shard_count, shards, partitions: &mut self.node.borrow(shards) };
-        mvcc::read(op, &lent, present, compacted).map(|result| Read::Done(Response::Kv(result)))
+        Ok(Read::InSteps(Work::Txn { op: Box::new(op.clone()), compacted }))
     }
 
     fn list_leases(&self, caller: &Caller) -> Result<Response, Error> {

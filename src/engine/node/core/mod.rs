@@ -9,7 +9,7 @@ mod jobs;
 mod line;
 mod local;
 mod peers;
-mod prepare;
+mod runs;
 mod waiting_reads;
 
 use std::collections::VecDeque;
@@ -23,7 +23,8 @@ use self::calls::{OpenCall, Origin};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Jobs;
-pub use self::prepare::GROUP_CALLS_MAX;
+pub use self::runs::RUN_KEYS_MAX;
+use self::runs::Runs;
 use self::waiting_reads::WaitingReads;
 use super::coordinator::{Coordinator, Errand};
 use super::evaluate::EffectBuffer;
@@ -66,6 +67,8 @@ pub struct Core {
     effects: EffectBuffer,
     /// Calls from clients and peers that are not yet answered.
     open_calls: usize,
+    write_runs: Runs,
+    read_runs: Runs,
     /// Waiting for there to be a primary that evaluates.
     parked: Vec<OpenCall>,
     /// Evaluated here, in `seq` order, and waiting for the frontier.
@@ -105,6 +108,8 @@ impl Core {
         Self {
             sender: Sender { core: index as u8, life: rng.u64(..) },
             coordinator: (index == COORDINATOR_CORE).then(|| Coordinator::new(node.clone(), now, rng)),
+            write_runs: Runs::new(node.shards.len()),
+            read_runs: Runs::new(node.shards.len()),
             node,
             index,
             shards,
@@ -176,6 +181,9 @@ impl Core {
         if let Some(halt) = self.shards.iter_mut().find_map(Shard::take_failure) {
             self.halt(halt);
         }
+        if !self.out.answers.is_empty() {
+            outputs.push(Output::Replies(std::mem::take(&mut self.out.answers)));
+        }
         outputs.append(&mut self.out.outputs);
         let wakes = std::mem::take(&mut self.out.wakes);
         let others = (0..self.node.cores.len()).filter(|core| *core != self.index && wakes & (1 << core) != 0);
@@ -200,6 +208,7 @@ impl Core {
         }
         self.advance_frontier();
         self.release_waiting(is_tick);
+        self.run_gathered();
         self.step_jobs();
         self.ask_for_confirmation();
         self.send_forwards();
@@ -210,6 +219,7 @@ impl Core {
             has_more |= shard.emit(self.group_time, &mut self.out);
         }
         self.release_confirmed();
+        self.run_gathered();
         self.send_answers();
         self.poll_draining();
         has_more | self.has_ready_jobs() | self.await_visibility() | self.has_unseen_input()
@@ -260,7 +270,7 @@ impl Core {
         let Some(coordinator) = &mut self.coordinator else { return };
         for errand in coordinator.poll(self.now, is_tick, &self.seen.policy, &self.seen.peers, &mut self.out) {
             match errand {
-                Errand::Call(request) => self.take_call(Origin::Node, Call::internal(*request)),
+                Errand::Call(request) => self.take_calls([(Origin::Node, Call::internal(*request))]),
                 Errand::Hash(revision) => self.hash_for(self.node.identity.member, revision),
                 Errand::Confirm => self.barrier.confirm_for_start_up(),
             }

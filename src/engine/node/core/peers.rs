@@ -21,7 +21,10 @@ impl Core {
             return self.out.send(from, Note::Removed);
         }
         match self.core_for(&message.0) {
-            Some(core) if core == self.index => self.dispatch(from, message.0),
+            Some(core) if core == self.index => {
+                self.dispatch(from, message.0);
+                self.run_gathered();
+            }
             Some(core) => self.node.post(core, Mail::Peer(from, message), &mut self.out),
             None => {}
         }

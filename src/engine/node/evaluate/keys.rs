@@ -1,20 +1,21 @@
 //! Writes to keys, and compaction.
 
-use super::{Evaluator, Numbering};
+use super::Evaluator;
 use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
 use crate::engine::meta::MetaChange;
-use crate::engine::mvcc::{self, Lent};
-use crate::engine::types::ShardSet;
+use crate::engine::mvcc::{self, Lent, Plan};
+use crate::engine::node::epoch::Epoch;
 
-struct Context<'a, 'b> {
-    numbering: &'a mut Numbering<'b>,
+struct Context<'a> {
+    epoch: &'a Epoch,
     compacted: Revision,
+    newest: Revision,
 }
 
-impl mvcc::Context for Context<'_, '_> {
+impl mvcc::Context for Context<'_> {
     /// The answer holds until the evaluator ends, because a revoke needs the shards that it has borrowed.
     fn lease_exists(&self, lease: LeaseId) -> bool {
-        self.numbering.epoch.newest.read().meta.leases.get(lease).is_some()
+        self.epoch.newest.read().meta.leases.get(lease).is_some()
     }
 
     fn compacted(&self) -> Revision {
@@ -22,23 +23,34 @@ impl mvcc::Context for Context<'_, '_> {
     }
 
     fn newest(&self) -> Revision {
-        self.numbering.epoch.sequencer.newest().revision
-    }
-
-    fn take_revision(&mut self, written: ShardSet) -> Revision {
-        self.numbering.take(written, true).revision
+        self.newest
     }
 }
 
 impl Evaluator<'_> {
     pub(super) fn run_op(&mut self, op: &Op) -> Result<OpResult, Error> {
+        let newest = self.epoch.sequencer.newest().revision;
+        let plan = self.plan_op(op, newest)?;
+        let revision = if plan.written.is_empty() { newest } else { self.numbering.take(plan.written, true).revision };
+        Ok(self.apply_op(op, plan, revision))
+    }
+
+    /// `newest` is the sequencer's revision, read since the shards were borrowed.
+    #[inline]
+    pub(super) fn plan_op(&mut self, op: &Op, newest: Revision) -> Result<Plan, Error> {
         self.policy().check_sound()?;
         if op.may_store() {
             self.check_space()?;
         }
-        let mut context = Context { compacted: self.policy().compacted, numbering: &mut self.numbering };
+        let context = Context { epoch: self.epoch, compacted: self.policy().compacted, newest };
+        let lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
+        mvcc::plan(op, &lent, &context)
+    }
+
+    #[inline]
+    pub(super) fn apply_op(&mut self, op: &Op, plan: Plan, revision: Revision) -> OpResult {
         let mut lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
-        mvcc::evaluate(op, &mut lent, &mut context, self.effects)
+        plan.apply(op, &mut lent, revision, self.effects)
     }
 
     pub(super) fn keys_in_deleted_spans(&mut self, op: &Op) -> usize {

@@ -1,9 +1,11 @@
-//! Evaluates one request on the primary, with every shard that it needs to itself.
+//! Evaluates requests on the primary, with every shard that they need to themselves.
 
 mod cluster;
 mod keys;
 mod leases;
+mod run;
 
+pub(super) use self::run::evaluate_run;
 use super::epoch::{Epoch, Newest};
 use super::mail::Outbox;
 use super::shard_state::{Intake, Loans, Policy};
@@ -84,6 +86,9 @@ pub(super) fn evaluate(
             }
             let result = evaluator.run(call);
             if let Some(once) = &call.once {
+                if evaluator.numbering.taken.is_none() && must_leave_receipt(once) {
+                    evaluator.numbering.take(ShardSet::EMPTY, false);
+                }
                 return Some(evaluator.finish_once(call, once, result, out));
             }
             result
@@ -91,6 +96,12 @@ pub(super) fn evaluate(
         Err(error) => Err(error),
     };
     Some(evaluator.finish(result, None, out))
+}
+
+/// A retry leaves one even if it changes nothing: the first attempt may yet arrive, and must not apply after the
+/// client was told that nothing did.
+fn must_leave_receipt(once: &Once) -> bool {
+    once.retry_since.is_some()
 }
 
 /// Whatever changes a policy, or the keys of a lease, needs every shard.
@@ -222,10 +233,6 @@ impl<'a> Evaluator<'a> {
         result: Result<Response, Error>,
         out: &mut Outbox,
     ) -> Evaluated {
-        // The first attempt may yet arrive, and must not apply after the client was told that nothing did.
-        if self.numbering.taken.is_none() && once.retry_since.is_some() {
-            self.numbering.take(ShardSet::EMPTY, false);
-        }
         let receipt = self.numbering.taken.map(|(_, position)| {
             let Once { session, call: number, done_below, .. } = *once;
             let receipt = Receipt { session, call: number, done_below, answer: Answer::of(&result) };
@@ -254,7 +261,10 @@ impl<'a> Evaluator<'a> {
         let written = std::mem::take(&mut self.numbering.written);
         for shard in written.iter() {
             let mut record = Record::new(position, written);
-            record.effects.extend(self.effects.extract_if(.., |(of, _)| *of == shard).map(|(_, effect)| effect));
+            match self.effects.as_slice() {
+                [(of, _)] if *of == shard => record.effects.extend(self.effects.pop().map(|(_, effect)| effect)),
+                _ => record.effects.extend(self.effects.extract_if(.., |(of, _)| *of == shard).map(|(_, of)| of)),
+            }
             record.meta = self.meta.take_if(|_| shard == ShardId::META);
             record.receipt = receipt.take_if(|(home, _)| *home == shard).map(|(_, receipt)| receipt);
             let intake = self.loans[self.shards.rank(shard)].0.intake.as_mut().expect("an evaluator's shards are open");

@@ -104,7 +104,8 @@ impl Shard {
     }
 
     fn take_queued(&self) -> Option<Queued> {
-        let is_idle = self.lead.as_ref()?.uncommitted.is_empty();
+        // A small batch grows while the disk is busy, which costs it nothing. It never waits for a round trip.
+        let is_idle = self.lead.as_ref()?.uncommitted.is_empty() || self.raft.durable() >= self.raft.last().index;
         let bytes_min = self.node.settings.limits.pipelined_batch_bytes_min;
         let mut slot = self.node.slot(self.id);
         slot.intake.as_mut()?.queued.pop_front_if(|batch| is_idle || batch.size_bytes >= bytes_min)

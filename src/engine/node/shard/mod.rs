@@ -27,7 +27,8 @@ use crate::engine::types::{EntryId, LogIndex, Moment, ShardId};
 
 const APPEND_BYTES_MAX: usize = 1 << 20;
 const IN_FLIGHT_BYTES_MAX: usize = 8 << 20;
-const IN_FLIGHT_APPENDS_MAX: usize = 64;
+/// Enough for one append after each write of the disk, over a round trip of half a second.
+const IN_FLIGHT_APPENDS_MAX: usize = 4096;
 
 pub struct Shard {
     id: ShardId,

@@ -49,11 +49,12 @@ impl Cluster {
         self.trace = xxh3_64_with_seed(&[to.place as u8, to.core as u8], self.trace ^ now.0);
         match input {
             Input::Poll => return self.poll(to),
-            Input::Submit(ticket, call) => {
-                if let Some(outcome) = executor.core.submit(clock, ticket, *call) {
+            Input::Submit(calls) => {
+                let answers = executor.core.submit(clock, calls);
+                if !answers.is_empty() {
                     self.observe(to.place);
-                    self.answer(ticket, outcome);
                 }
+                answers.into_iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome));
             }
             Input::HoldRanges(client, is_held) => executor.core.hold_ranges_of(client, is_held),
             Input::Message { from, bytes } => {
@@ -116,7 +117,9 @@ impl Cluster {
 
         for output in outputs {
             match output {
-                Output::Reply { ticket, outcome } => self.answer(ticket, outcome),
+                Output::Replies(answers) => {
+                    answers.into_iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome))
+                }
                 Output::Send { to, message } => self.send(address, to, &message),
                 Output::Disk { request, .. } => self.begin_disk_request(address, request),
                 Output::Members(_) => {}

@@ -79,7 +79,7 @@ struct Address {
 
 enum Input {
     Poll,
-    Submit(Ticket, Box<Call>),
+    Submit(Vec<(Ticket, Call)>),
     HoldRanges(ClientId, bool),
     Message {
         from: MemberId,
@@ -212,18 +212,28 @@ impl Cluster {
     }
 
     pub fn submit_as(&mut self, client: ClientId, place: usize, call: Call) -> Ticket {
+        self.submit_together(client, place, vec![call])[0]
+    }
+
+    /// Sends calls that reach one core as a batch.
+    pub fn submit_together(&mut self, client: ClientId, place: usize, calls: Vec<Call>) -> Vec<Ticket> {
+        let tickets: Vec<_> = calls.iter().map(|call| self.issue_ticket(client, place, call)).collect();
+        match self.some_core(place) {
+            Some(to) => {
+                let at = self.now + latency(&mut self.rng, self.setup.network_latency);
+                self.schedule(at, to, Input::Submit(tickets.iter().copied().zip(calls).collect()));
+            }
+            None => tickets.iter().for_each(|ticket| self.answer(*ticket, Err(Error::Stopped))),
+        }
+        tickets
+    }
+
+    fn issue_ticket(&mut self, client: ClientId, place: usize, call: &Call) -> Ticket {
         self.tickets_issued += 1;
         let ticket = Ticket::new(client, self.tickets_issued);
         tracing::debug!(time = self.now.0, place, ticket = ticket.0, request = ?call.request, once = ?call.once, "submit");
         let mark = self.mark();
         self.unanswered.insert(ticket.0, (place, self.journal.begin(&call.request, call.once, mark)));
-        match self.some_core(place) {
-            Some(to) => {
-                let at = self.now + latency(&mut self.rng, self.setup.network_latency);
-                self.schedule(at, to, Input::Submit(ticket, Box::new(call)));
-            }
-            None => self.answer(ticket, Err(Error::Stopped)),
-        }
         ticket
     }
 

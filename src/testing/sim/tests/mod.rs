@@ -2,6 +2,7 @@
 //! cluster's checks hold throughout.
 
 mod auth;
+mod batches;
 mod disks;
 mod failover;
 mod fairness;
