@@ -1210,6 +1210,7 @@ impl WatchNotice {
   pub const Refused: Self = Self(2);
   /// Every event up to `revision` has been sent.
   pub const Progress: Self = Self(3);
+  /// The watch has ended: as the client asked, or for the reason in `error`.
   pub const Canceled: Self = Self(4);
   /// The watch has ended, because history below `compact_revision` is gone.
   pub const Compacted: Self = Self(5);

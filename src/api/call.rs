@@ -76,6 +76,11 @@ impl Reply {
             _ => false,
         }
     }
+
+    /// What the client is told if the reply is too large to send.
+    pub fn too_large(&self) -> Error {
+        if self.reports_change() { Error::ResultTooLarge } else { Error::ResponseTooLarge }
+    }
 }
 
 impl Request {

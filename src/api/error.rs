@@ -104,6 +104,9 @@ errors! {
     ReceiptLapsed = 86, Unavailable, "flotilla: the record of an earlier attempt has lapsed, so the outcome is unknown";
     Corrupt = 90, DataLoss, "etcdserver: corrupt cluster";
     InvalidToken = 95, Unauthenticated, "etcdserver: invalid auth token";
+    PasswordTooLong = 18, InvalidArgument, "bcrypt: password length exceeds 72 bytes";
+    CallReused = 60, FailedPrecondition, "flotilla: the session has used this call number for another request";
+    ResultTooLarge = 87, ResourceExhausted, "flotilla: the write was applied, but its result is too large to send";
 }
 
 impl Error {
@@ -114,6 +117,9 @@ impl Error {
 
     /// True if a write that got this error may have been applied, or may yet be.
     pub const fn is_outcome_unknown(self) -> bool {
-        matches!(self, Self::TimedOut | Self::PrimaryLost | Self::ConnectionLost | Self::ReceiptLapsed)
+        matches!(
+            self,
+            Self::TimedOut | Self::PrimaryLost | Self::ConnectionLost | Self::ReceiptLapsed | Self::ResultTooLarge
+        )
     }
 }

@@ -1,16 +1,39 @@
 //! About how many bytes a request or response takes in any encoding. Limits and batching go by it.
 
-use super::{CompareTarget, KeyValue, Op, OpResult, Request, Response, Span};
+use super::{
+    AuthRequest, CompareTarget, KeyValue, Member, MemberRequest, Op, OpResult, Password, Permission, Request, Response,
+    Span,
+};
 
 /// Covers the numbers and framing around one key or operation.
 const OVERHEAD_BYTES: usize = 64;
 /// A bare key in a list has a length, an offset and padding.
 const LISTED_KEY_OVERHEAD_BYTES: usize = 16;
-/// Requests that hold no keys or values are small.
+/// Covers the fixed part of what holds no keys or values.
 const OTHER_BYTES: usize = 1024;
 
 fn span_bytes(span: &Span) -> usize {
     span.key.len() + span.end.len()
+}
+
+fn texts_bytes(texts: &[String]) -> usize {
+    texts.iter().map(|text| LISTED_KEY_OVERHEAD_BYTES + text.len()).sum()
+}
+
+fn auth_bytes(request: &AuthRequest) -> usize {
+    use AuthRequest::*;
+    match request {
+        Enable | Disable | Status | UserList | RoleList => 0,
+        Authenticate { user, password } | UserAdd { user, password } | UserChangePassword { user, password } => {
+            user.len() + if let Password::Plain(text) | Password::Hashed(text) = password { text.0.len() } else { 0 }
+        }
+        UserGet { user } | UserDelete { user } => user.len(),
+        RoleAdd { role } | RoleGet { role } | RoleDelete { role } => role.len(),
+        UserGrantRole { user, role } | UserRevokeRole { user, role } => user.len() + role.len(),
+        RoleGrantPermission { role, permission: Permission { span, .. } } | RoleRevokePermission { role, span } => {
+            role.len() + span_bytes(span)
+        }
+    }
 }
 
 fn op_bytes(op: &Op) -> usize {
@@ -22,8 +45,8 @@ fn op_bytes(op: &Op) -> usize {
             Op::Add(add) => add.key.len(),
             Op::Txn(txn) => {
                 let compared = txn.compare.iter().map(|compare| match &compare.target {
-                    CompareTarget::Value(value) => span_bytes(&compare.span) + value.len(),
-                    _ => span_bytes(&compare.span),
+                    CompareTarget::Value(value) => OVERHEAD_BYTES + span_bytes(&compare.span) + value.len(),
+                    _ => OVERHEAD_BYTES + span_bytes(&compare.span),
                 });
                 compared.chain(txn.success.iter().chain(&txn.failure).map(op_bytes)).sum()
             }
@@ -44,7 +67,26 @@ fn result_bytes(result: &OpResult, overhead_bytes: usize) -> usize {
 
 impl Request {
     pub fn size_bytes(&self) -> usize {
-        if let Self::Kv(op) = self { op_bytes(op) } else { OTHER_BYTES }
+        match self {
+            Self::Kv(op) => op_bytes(op),
+            Self::Auth(request) => OTHER_BYTES + auth_bytes(request),
+            Self::Member(MemberRequest::Add { peer_urls, .. } | MemberRequest::Update { peer_urls, .. }) => {
+                OTHER_BYTES + texts_bytes(peer_urls)
+            }
+            _ => OTHER_BYTES,
+        }
+    }
+}
+
+impl Member {
+    pub fn size_bytes(&self) -> usize {
+        OVERHEAD_BYTES + self.name.len() + texts_bytes(&self.peer_urls) + texts_bytes(&self.client_urls)
+    }
+}
+
+impl Permission {
+    pub fn size_bytes(&self) -> usize {
+        OVERHEAD_BYTES + span_bytes(&self.span)
     }
 }
 
@@ -61,6 +103,9 @@ impl Response {
                 overhead_bytes + lease.keys.iter().map(|key| LISTED_KEY_OVERHEAD_BYTES + key.len()).sum::<usize>()
             }
             Self::Leases(ids) => size_of_val(ids.as_slice()),
+            Self::Members(list) => {
+                OTHER_BYTES + list.members.iter().chain(&list.added).map(Member::size_bytes).sum::<usize>()
+            }
             _ => OTHER_BYTES,
         }
     }

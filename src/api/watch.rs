@@ -46,7 +46,7 @@ pub struct WatchResponse<E = Event> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WatchNotice<E = Event> {
     Created,
-    /// The watch was never created. The stream lives on.
+    /// With [`WatchId::NONE`] the watch was never created, and with its own id it has been ended. The stream lives on.
     Refused(Error),
     /// With `fragment`, the last revision here goes on in the next response.
     Events {

@@ -1,7 +1,6 @@
 //! What a backup holds, whichever program wrote it, and the store that a restore makes of it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::BackupError;
 use super::error::ensure;
@@ -77,7 +76,7 @@ impl Contents {
 
     /// `request` is read-only, and names only what exists.
     pub(super) fn ask(&self, request: &AuthRequest) -> AuthResponse {
-        self.auth.answer(request, 0, Duration::ZERO).expect("the request can be answered")
+        self.auth.answer(request, || unreachable!("no one logs in")).expect("the request can be answered")
     }
 
     /// Moves the revision on and compacts there, so that a client which has seen later revisions of the lost cluster

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 use super::fuzzing::restored;
 use super::*;
 use crate::api::*;
+use crate::engine::auth::TokenLife;
 use crate::engine::mvcc::{Partition, Replica};
 use crate::engine::node::fuzzing::{SIGNING_KEY, example_meta};
 use crate::engine::types::{Caller, Encode, ShardId};
@@ -123,7 +124,11 @@ fn users_and_leases_are_restored_and_the_signing_key_is_not() {
     assert_eq!(copy.auth.authorize_root(&Caller::Anonymous, 0), Err(Error::UserNameEmpty));
 
     let login = AuthRequest::Authenticate { user: "root".into(), password: Password::Hashed(Secret("hash".into())) };
-    assert_eq!(copy.auth.answer(&login, 0, Default::default()), Err(Error::NoPrimary), "no key has been drawn yet");
+    assert_eq!(
+        copy.auth.answer(&login, || TokenLife::Fixed { expiry_unix_seconds: 0 }),
+        Err(Error::NoPrimary),
+        "no key has been drawn yet"
+    );
     copy.auth.apply(&copy.auth.evaluate(&AuthRequest::Enable, SIGNING_KEY).unwrap());
     assert_eq!(copy.auth, original.auth);
 }

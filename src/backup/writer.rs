@@ -9,13 +9,11 @@ use crate::api::{Error, Revision};
 use crate::engine::auth::AuthChange;
 use crate::engine::meta::{Format, Meta, MetaChange};
 use crate::engine::mvcc::{Replica, Versions};
-use crate::engine::types::{Encode, ShardId};
+use crate::engine::types::{Encode, ShardId, take_about};
 
 /// About how much one step lists, encodes and hashes.
 const STEP_BYTES: usize = 128 << 10;
 const LEASES_PER_STEP: usize = STEP_BYTES / 64;
-/// A role can be large, so few go together.
-const AUTH_CHANGES_PER_STEP: usize = 16;
 
 /// The bytes of a backup, in bounded steps, while the node goes on serving.
 pub struct Writer {
@@ -80,7 +78,7 @@ impl Writer {
                 false,
             ));
         }
-        let auth: Vec<_> = self.auth.by_ref().take(AUTH_CHANGES_PER_STEP).collect();
+        let auth = take_about(&mut self.auth, STEP_BYTES, AuthChange::size_bytes);
         if !auth.is_empty() {
             return Ok((encode(section::AUTH, &auth, 0), false));
         }

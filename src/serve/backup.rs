@@ -31,6 +31,7 @@ impl Service {
                 None => service.begin_backup(&caller).await?,
             };
             yield_once().await;
+            service.node().authorize_root(&caller.held())?;
             backup.pin.note_progress();
             let chunk = backup.writer.next_chunk(&**service.node())?;
             Ok(chunk.map(|chunk| (chunk.into(), (service, caller, Some(backup)))))

@@ -5,6 +5,7 @@
 
 mod backup;
 mod claims;
+mod hasher;
 mod limits;
 mod offload;
 mod passwords;
@@ -34,9 +35,10 @@ pub use scheduler::Scheduler;
 pub use waiting::Wait;
 pub use watch::WatchStream;
 
+use self::hasher::Hasher;
 use self::limits::{Budget, Tabs};
 use self::offload::{Commissions, OffloadThread};
-use self::passwords::{Hasher, has_password_work};
+use self::passwords::has_password_work;
 use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of};
 use self::waiting::Waiters;
 use self::watch::Watches;
@@ -145,8 +147,8 @@ impl Service {
     #[inline]
     pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
         if has_password_work(&call.request) {
-            let (service, sink) = (self.clone(), sink.clone());
-            self.spawn(async move { sink.deliver(tag, service.call_with_password(call).await, None) });
+            let (service, client, sink) = (self.clone(), self.scheduler.client(), sink.clone());
+            self.spawn(async move { sink.deliver(tag, service.call_with_password(client, call).await, None) });
         } else {
             self.submit_to_engine(call, sink, tag);
         }

@@ -1,27 +1,24 @@
-//! bcrypt, on a thread of its own so that it never stalls a shard.
+//! Hashes and checks passwords before the engine sees a request.
 
-use std::io;
+use std::hash::BuildHasher;
 use std::rc::Rc;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, TryRecvError};
 use std::time::Duration;
 
+use bcrypt::Version;
+use foldhash::quality::FixedState;
+
 use super::Service;
+use super::hasher::Askers;
 use crate::api::{AuthRequest, Error, Outcome, Password, Request, Secret};
-use crate::engine::node::Call;
+use crate::engine::node::{Call, ClientId};
 
-/// At the default cost, about as many as one thread gets through in a request's lifetime.
-const QUEUED_JOBS_MAX: usize = 128;
 const RESULT_POLL_INTERVAL: Duration = Duration::from_millis(5);
-
-pub(super) struct Hasher(SyncSender<Box<dyn FnOnce() + Send>>);
-
-impl Hasher {
-    pub fn start() -> io::Result<Self> {
-        let (jobs, queue) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(QUEUED_JOBS_MAX);
-        std::thread::Builder::new().name("bcrypt".into()).spawn(move || queue.into_iter().for_each(|job| job()))?;
-        Ok(Self(jobs))
-    }
-}
+/// bcrypt reads no further.
+const PASSWORD_BYTES_MAX: usize = 72;
+/// Starts the hashes of passwords that are known to be whole. Older releases and etcd, which wrote `$2b$` and `$2a$`,
+/// cut longer ones short, and their users must still get in.
+const WHOLE_HASH_PREFIX: &str = "$2y$";
 
 /// True if the engine must not see the request as it is.
 pub(super) fn has_password_work(request: &Request) -> bool {
@@ -35,27 +32,43 @@ pub(super) fn has_password_work(request: &Request) -> bool {
     )
 }
 
+fn hash(password: &str, cost: u32) -> Result<Secret, Error> {
+    if password.len() > PASSWORD_BYTES_MAX {
+        return Err(Error::PasswordTooLong);
+    }
+    let parts = bcrypt::hash_with_result(password, cost).map_err(|_| Error::InvalidAuthManagement)?;
+    Ok(Secret(parts.format_for_version(Version::TwoY)))
+}
+
+fn is_right(password: &str, hash: &str) -> bool {
+    (password.len() <= PASSWORD_BYTES_MAX || !hash.starts_with(WHOLE_HASH_PREFIX))
+        && bcrypt::verify(password, hash).unwrap_or(false)
+}
+
 impl Service {
-    pub(super) async fn call_with_password(self: Rc<Self>, mut call: Call) -> Outcome {
+    pub(super) async fn call_with_password(self: Rc<Self>, client: ClientId, mut call: Call) -> Outcome {
         // This node may lag behind the change of users that the client has just made.
         self.call_engine(Call::internal(Request::Auth(AuthRequest::Status))).await?;
-        let auth = self.node().meta().auth;
+        let auth = self.node().auth();
         auth.authorize(&call.caller, &call.request, super::unix_seconds())?;
+        let numbers = FixedState::default();
+        let connection = numbers.hash_one((self.index, client));
         match &mut call.request {
             Request::Auth(AuthRequest::Authenticate { user, password }) => {
                 // The stored hash is the proof that the password matched, so one that a client sent never passes.
                 // With no proof, the engine chooses the error.
                 let stored = auth.password_hash(user).filter(|_| auth.is_enabled());
                 if let (Password::Plain(plain), Some(hash)) = (std::mem::replace(password, Password::None), stored) {
-                    let verify = move || bcrypt::verify(plain.0, &hash.0).unwrap_or(false).then_some(hash);
-                    *password = Password::Hashed(self.off_thread(verify).await?.ok_or(Error::AuthFailed)?);
+                    let verify = move || is_right(&plain.0, &hash.0).then_some(hash);
+                    let proof = self.off_thread([numbers.hash_one(&*user), connection], verify).await?;
+                    *password = Password::Hashed(proof.ok_or(Error::AuthFailed)?);
                 }
             }
             Request::Auth(AuthRequest::UserAdd { password, .. } | AuthRequest::UserChangePassword { password, .. }) => {
                 if let Password::Plain(Secret(plain)) = std::mem::replace(password, Password::None) {
+                    // Not counted against the user, whose password may be changing just because of a flood.
                     let cost = self.limits().bcrypt_cost;
-                    let hash = self.off_thread(move || bcrypt::hash(plain, cost)).await?;
-                    *password = Password::Hashed(Secret(hash.map_err(|_| Error::InvalidAuthManagement)?));
+                    *password = Password::Hashed(self.off_thread([connection; 2], move || hash(&plain, cost)).await??);
                 }
             }
             _ => unreachable!("only auth requests have password work"),
@@ -64,15 +77,33 @@ impl Service {
     }
 
     /// Polls for the result, since the waker of a short-lived task must not go to another thread.
-    async fn off_thread<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        askers: Askers,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
         let (sender, result) = mpsc::channel();
-        let job = Box::new(move || drop(sender.send(job())));
-        self.shared.hasher.0.try_send(job).map_err(|_| Error::TooManyRequests)?;
+        self.shared.hasher.submit(askers, Box::new(move || drop(sender.send(job()))));
         loop {
-            self.sleep(RESULT_POLL_INTERVAL).await;
-            if let Ok(result) = result.try_recv() {
-                return Ok(result);
+            match result.try_recv() {
+                Ok(result) => return Ok(result),
+                Err(TryRecvError::Disconnected) => return Err(Error::TooManyRequests),
+                Err(TryRecvError::Empty) => self.sleep(RESULT_POLL_INTERVAL).await,
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_password_is_ignored_unless_an_older_release_stored_it() {
+        let (longest, longer) = ("p".repeat(72), "p".repeat(73));
+        assert_eq!(hash(&longer, 4), Err(Error::PasswordTooLong));
+        let stored = hash(&longest, 4).unwrap().0;
+        assert_eq!([&longest[1..], &longest, &longer].map(|given| is_right(given, &stored)), [false, true, false]);
+        assert!(is_right(&longer, &bcrypt::hash(&longer, 4).unwrap()));
     }
 }

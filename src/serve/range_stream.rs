@@ -7,7 +7,9 @@ use futures::Stream;
 
 use super::Service;
 use super::pin::StreamPin;
-use crate::api::{Error, Header, KeyValue, Op, OpResult, Range, RangeResult, Request, Response, SortOrder, SortTarget};
+use crate::api::{
+    Error, Header, KeyValue, Op, OpResult, Range, RangeResult, Request, Response, SortOrder, SortTarget, Span,
+};
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
 
@@ -28,6 +30,7 @@ impl Service {
         let pages = Pages {
             service: self.clone(),
             caller,
+            span: range.span.clone(),
             range,
             keys_wanted,
             page_keys: PAGE_KEYS,
@@ -47,6 +50,7 @@ impl Service {
 struct Pages {
     service: Rc<Service>,
     caller: Caller,
+    span: Span,
     /// What is left to read.
     range: Range,
     keys_wanted: i64,
@@ -68,6 +72,7 @@ impl Pages {
         if self.page.is_empty() {
             self.read_page().await?;
         }
+        self.service.node().authorize_reader(&self.caller.held(), &self.span)?;
         self.pin.iter().for_each(|pin| pin.note_progress());
         let (mut chunk, mut chunk_bytes) = (RangeResult::default(), 0);
         while let Some(kv) = self.page.pop_front_if(|_| chunk_bytes < CHUNK_BYTES) {
@@ -95,7 +100,9 @@ impl Pages {
         let reply = loop {
             let request =
                 Request::Kv(Op::Range(Range { limit: self.keys_wanted.min(self.page_keys), ..range.clone() }));
-            match self.service.call(Call { request, caller: self.caller.clone(), once: None }).await {
+            // Only the server's own reads may use the history that the pin keeps. Each chunk is authorized as it leaves.
+            let caller = if self.first.is_none() { self.caller.clone() } else { Caller::Internal };
+            match self.service.call(Call { request, caller, once: None }).await {
                 Err(Error::ResponseTooLarge) if self.page_keys > 1 => self.page_keys /= 2,
                 outcome => break outcome?,
             }
@@ -106,8 +113,6 @@ impl Pages {
         if self.first.is_none() {
             self.first = Some((reply.header, page.count));
             self.pin = page.more.then(|| StreamPin::new(&self.service, pinned));
-            // The right to the whole span has been checked, and the revision confirmed.
-            self.caller = Caller::Internal;
             range.revision = if range.revision.0 > 0 { range.revision } else { reply.header.revision };
             (range.min_revision, range.serializable) = (range.revision, true);
         }

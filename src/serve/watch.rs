@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use foldhash::HashMap;
 
 use super::Service;
-use crate::api::{Access, Error, Span, WatchRequest, WatchResponse};
+use crate::api::{Error, WatchRequest, WatchResponse};
 use crate::engine::mvcc::Replica;
 use crate::engine::node::Node;
 use crate::engine::types::{Caller, Moment};
@@ -54,22 +54,21 @@ impl WatchStream {
             service.serving.until(service.now()).await;
         }
         let verdict = match &request {
-            WatchRequest::Create(create) => {
-                // A watch reads an empty key as the lowest one.
-                let key = if create.span.key.is_empty() { Span::all().key } else { create.span.key.clone() };
-                let span = Span::between(key, create.span.end.clone());
-                node.meta().auth.authorize_span(caller, Access::Read, &span, super::unix_seconds())
-            }
+            WatchRequest::Create(create) => node.authorize_watch(caller, create),
             WatchRequest::Cancel(_) | WatchRequest::Progress => Ok(()),
         };
         let mut watches = service.watches.borrow_mut();
         match verdict {
-            Ok(()) => watches.hub.handle(node, service.now(), self.id, request),
+            Ok(()) => watches.hub.handle(node, service.now(), self.id, request, caller),
             Err(error) => watches.hub.refuse(node, self.id, error),
         }
         watches.ready.push(self.id);
         service.wake_driver();
         Ok(())
+    }
+
+    pub fn has_watches(&self) -> bool {
+        self.service.watches.borrow().hub.has_watches(self.id)
     }
 
     /// Not polling is the backpressure: the stream's watches fall behind, and catch up later.

@@ -31,6 +31,7 @@ pub fn txn(success: impl IntoIterator<Item = Op>) -> Op {
 struct Numbering {
     newest: Revision,
     compacted: Revision,
+    room_bytes: u64,
 }
 
 impl Context for Numbering {
@@ -45,6 +46,14 @@ impl Context for Numbering {
     fn newest(&self) -> Revision {
         self.newest
     }
+
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
+    fn room_bytes(&self) -> u64 {
+        self.room_bytes
+    }
 }
 
 pub struct Store {
@@ -53,6 +62,7 @@ pub struct Store {
     /// Where the exposed revision is held back, as by an uncommitted write.
     pub held_at: Option<Revision>,
     pub compacted: Revision,
+    pub room_bytes: u64,
     /// Those of the last operation.
     pub effects: Vec<(ShardId, Effect)>,
 }
@@ -60,7 +70,14 @@ pub struct Store {
 impl Store {
     pub fn new(shard_count: usize) -> Self {
         let partitions = (0..shard_count).map(|_| Partition::default()).collect();
-        Self { partitions, newest: Revision::FIRST, held_at: None, compacted: Revision(0), effects: Vec::new() }
+        Self {
+            partitions,
+            newest: Revision::FIRST,
+            held_at: None,
+            compacted: Revision(0),
+            room_bytes: u64::MAX,
+            effects: Vec::new(),
+        }
     }
 
     /// A small store after random operations. Its mark is set, and no history has been discarded.
@@ -83,7 +100,7 @@ impl Store {
     pub fn execute(&mut self, op: &Op) -> Result<OpResult, Error> {
         self.effects.clear();
         validate(op, 128)?;
-        let mut numbering = Numbering { newest: self.newest, compacted: self.compacted };
+        let mut numbering = Numbering { newest: self.newest, compacted: self.compacted, room_bytes: self.room_bytes };
         let mut written = ShardSet::EMPTY;
         let mut effects = Vec::new();
         let shards = shards_of(op, self.partitions.len());

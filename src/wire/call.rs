@@ -187,7 +187,9 @@ pub fn reply_bytes_bound(response: &Response) -> usize {
 pub fn put_error(out: &mut Vec<u8>, id: u64, error: Error) {
     put_built(out, Kind::FAILURE, id, |builder| {
         let message = encode_text(builder, &error.to_string());
-        let args = schema::FailureArgs { code: error.code(), outcome_unknown: error.is_outcome_unknown(), message };
+        // The two share a code, and differ in the flag.
+        let code = if error == Error::ResultTooLarge { Error::ResponseTooLarge } else { error }.code();
+        let args = schema::FailureArgs { code, outcome_unknown: error.is_outcome_unknown(), message };
         schema::Failure::create(builder, &args)
     });
 }
@@ -198,7 +200,10 @@ impl Decode for Error {
     /// A newer server's code becomes a known one that says the same about the outcome.
     fn decode(table: Self::Table<'_>, _: &Source<'_>) -> Result<Self, Error> {
         let stand_in = if table.outcome_unknown() { Self::ConnectionLost } else { Self::Unsupported };
-        Ok(Self::from_code(table.code()).unwrap_or(stand_in))
+        Ok(match Self::from_code(table.code()) {
+            Some(Self::ResponseTooLarge) if table.outcome_unknown() => Self::ResultTooLarge,
+            known => known.unwrap_or(stand_in),
+        })
     }
 }
 

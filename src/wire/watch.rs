@@ -84,6 +84,9 @@ pub fn put_watch_response<E>(out: &mut Vec<u8>, id: u64, response: &WatchRespons
         let of = |notice| Args { notice, watch_id: response.id.0, revision: response.revision.0, ..Args::default() };
         let args = match &response.notice {
             WatchNotice::Created => of(Notice::Created),
+            WatchNotice::Refused(error) if response.id != WatchId::NONE => {
+                Args { error: error.code(), ..of(Notice::Canceled) }
+            }
             WatchNotice::Refused(error) => Args { error: error.code(), ..of(Notice::Refused) },
             WatchNotice::Progress => of(Notice::Progress),
             WatchNotice::Canceled => of(Notice::Canceled),
@@ -106,9 +109,11 @@ impl Decode for WatchResponse {
         let notice = match table.notice() {
             Notice::Events => WatchNotice::Events { events: source.list(table.events())?, fragment: table.fragment() },
             Notice::Created => WatchNotice::Created,
-            Notice::Refused => WatchNotice::Refused(Error::from_code(table.error()).unwrap_or(Error::Unsupported)),
+            Notice::Canceled if table.error() == 0 => WatchNotice::Canceled,
+            Notice::Refused | Notice::Canceled => {
+                WatchNotice::Refused(Error::from_code(table.error()).unwrap_or(Error::Unsupported))
+            }
             Notice::Progress => WatchNotice::Progress,
-            Notice::Canceled => WatchNotice::Canceled,
             Notice::Compacted => WatchNotice::Compacted(Revision(table.compact_revision())),
             _ => return Err(Error::Unsupported),
         };

@@ -101,7 +101,7 @@ impl Dispatcher {
         let job = &mut self.jobs[key.0];
         let connection = job.connection.and_then(|id| self.router.get_mut(id));
         let earlier = job.refusal.replace(error);
-        // The store may have made a change whose result was too large to send.
+        // A member of release 0.1.0 says only this of a change whose result was too large to send.
         job.in_doubt |= job.is_write() && (error.is_outcome_unknown() || error == Error::ResponseTooLarge);
         let may_repeat = job.is_repeatable() || job.is_write() && !job.in_doubt;
         let is_passing = match error {

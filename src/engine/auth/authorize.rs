@@ -3,6 +3,7 @@
 use std::ops::Bound;
 
 use super::role::covers;
+use super::token::{Claims, TokenLife};
 use super::{AuthState, User};
 use crate::api::{Access, AlarmRequest, AuthRequest, Error, MemberRequest, Op, Request, Span};
 use crate::engine::types::Caller;
@@ -99,17 +100,25 @@ impl AuthState {
             let principal = if user.is_root() { Principal::Unrestricted } else { Principal::User { name, user } };
             Some((principal, user.token_salt))
         };
-        match caller {
-            Caller::Internal => Ok(Principal::Unrestricted),
-            Caller::Anonymous => Ok(Principal::Anonymous),
-            Caller::Token(token) => signer.verify(token, unix_seconds, find).ok_or(Error::InvalidToken),
-            Caller::HeldToken { token, since_unix_seconds } => {
-                signer.verify(token, *since_unix_seconds, find).ok_or(Error::InvalidToken)
-            }
+        let (text, held_since) = match caller {
+            Caller::Internal => return Ok(Principal::Unrestricted),
+            Caller::Anonymous => return Ok(Principal::Anonymous),
             Caller::Certificate(name) => {
-                Ok(str::from_utf8(name).ok().and_then(find).map_or(Principal::Stranger, |(principal, _)| principal))
+                let found = str::from_utf8(name).ok().and_then(find);
+                return Ok(found.map_or(Principal::Stranger, |(principal, _)| principal));
             }
-        }
+            Caller::Token(text) => (text, None),
+            Caller::HeldToken { token, since_unix_seconds } => (token, Some(*since_unix_seconds)),
+        };
+        let bearer = |claims: &mut Claims| {
+            let is_alive = match claims.life {
+                TokenLife::Fixed { expiry_unix_seconds } => held_since.unwrap_or(unix_seconds) <= expiry_unix_seconds,
+                TokenLife::Sliding(token) => held_since.is_some() || self.ages.is_alive(token),
+            };
+            let (principal, salt) = find(&claims.user)?;
+            (is_alive && salt == claims.salt).then_some(principal)
+        };
+        signer.verify(text, |name| self.salt_of(name), bearer).ok_or(Error::InvalidToken)
     }
 
     /// Checks both branches of a transaction: which one runs depends on keys that the caller may not be able to see.

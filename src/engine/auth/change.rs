@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::aging::{TokenDeadline, TokenTime};
 use super::role::Role;
 use super::token::{Signer, SigningKey};
 use super::{
@@ -44,6 +45,34 @@ pub enum AuthChange {
     },
     /// Ends a checkpoint, whose changes are not those that built the state.
     SetChangeCount(u64),
+    /// These tokens have new deadlines, and then the clock moves on. Only in format 2.
+    AgeTokens {
+        clock: TokenTime,
+        prolonged: Vec<TokenDeadline>,
+    },
+}
+
+impl AuthChange {
+    /// About how much it takes, encoded.
+    pub fn size_bytes(&self) -> usize {
+        let role_bytes = |name: &String| size_of::<String>() + name.len();
+        size_of::<ArchivedAuthChange>()
+            + match self {
+                Self::Nothing | Self::Enable(_) | Self::Disable | Self::SetChangeCount(_) => 0,
+                Self::SetUser { name, user } => {
+                    let hash_bytes = user.password_hash.as_ref().map_or(0, |hash| hash.0.len());
+                    name.len() + hash_bytes + user.roles.iter().map(role_bytes).sum::<usize>()
+                }
+                Self::DeleteUser { name } | Self::DeleteRole { name } => name.len(),
+                Self::SetRole { name, permissions } => {
+                    name.len() + permissions.iter().map(Permission::size_bytes).sum::<usize>()
+                }
+                Self::Grant { role, permission: Permission { span, .. } } | Self::Revoke { role, span } => {
+                    role.len() + span.key.len() + span.end.len()
+                }
+                Self::AgeTokens { prolonged, .. } => size_of_val(prolonged.as_slice()),
+            }
+    }
 }
 
 fn ensure(holds: bool, otherwise: Error) -> Result<(), Error> {
@@ -147,7 +176,8 @@ impl AuthState {
 
     pub fn apply(&mut self, change: &AuthChange) {
         // As in etcd, enabling leaves the auth revision alone and disabling does not.
-        self.change_count += u64::from(!matches!(change, AuthChange::Nothing | AuthChange::Enable(_)));
+        self.change_count +=
+            u64::from(!matches!(change, AuthChange::Nothing | AuthChange::Enable(_) | AuthChange::AgeTokens { .. }));
         match change {
             AuthChange::Nothing => {}
             AuthChange::Enable(key) => self.signer = Some(Arc::new(Signer::new(*key))),
@@ -161,10 +191,11 @@ impl AuthState {
             AuthChange::Grant { role, permission } => self.replace_role(role, |role| role.with(&detached(permission))),
             AuthChange::Revoke { role, span } => self.replace_role(role, |role| role.without(span)),
             AuthChange::SetChangeCount(count) => self.change_count = *count,
+            AuthChange::AgeTokens { clock, prolonged } => self.ages.apply(*clock, prolonged),
         }
     }
 
-    /// The checkpoint form: applying these to the default state gives one equal to this.
+    /// The checkpoint form: applying these to the default state gives the same users, roles and key.
     pub fn to_changes(&self) -> Vec<AuthChange> {
         let roles = self
             .roles

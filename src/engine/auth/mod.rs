@@ -2,6 +2,7 @@
 //!
 //! Passwords arrive hashed: bcrypt is slow by design, so the service runs it off the executors.
 
+mod aging;
 mod authorize;
 mod change;
 mod role;
@@ -11,16 +12,17 @@ mod token;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use imbl::OrdMap;
 use subtle::ConstantTimeEq;
 
+use self::aging::TokenAges;
+pub use self::aging::{DEADLINES_PER_CHANGE_MAX, TokenDeadline, TokenUses};
 pub use self::change::AuthChange;
 use self::role::Role;
 use self::token::Signer;
 use crate::api::{Access, AuthRequest, AuthResponse, Error, Password, Permission, Secret, Span};
-pub use token::UNDRAWN_KEY;
+pub use token::{TokenLife, UNDRAWN_KEY};
 
 /// The name of the user that must exist while auth is on, and of the role that may do anything.
 pub const ROOT: &str = "root";
@@ -43,6 +45,7 @@ pub struct AuthState {
     roles: OrdMap<String, Arc<Role>>,
     /// etcd's auth revision, less the 1 that it starts at.
     change_count: u64,
+    ages: TokenAges,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -71,6 +74,25 @@ impl AuthState {
         self.signer.as_ref().is_some_and(|signer| signer.key.0 == UNDRAWN_KEY)
     }
 
+    /// True if two states of one history permit the same, though tokens may have aged.
+    pub fn permits_as(&self, other: &Self) -> bool {
+        self.change_count == other.change_count && self.signer == other.signer
+    }
+
+    /// etcd's auth revision.
+    pub fn revision(&self) -> u64 {
+        self.change_count + 1
+    }
+
+    /// A token for a user whom the caller has identified by other means.
+    pub fn issue_token(&self, user: &str, life: TokenLife) -> Option<Secret> {
+        Some(self.signer.as_ref()?.issue(user, self.salt_of(user)?, life))
+    }
+
+    fn salt_of(&self, user: &str) -> Option<u64> {
+        self.users.get(user).map(|user| user.token_salt)
+    }
+
     /// The bcrypt hash to check a login against.
     pub fn password_hash(&self, user: &str) -> Option<Secret> {
         self.users.get(user)?.password_hash.clone()
@@ -80,12 +102,10 @@ impl AuthState {
     ///
     /// `Authenticate` must carry the stored hash, as the service's proof that bcrypt matched this very password: if
     /// the password has changed since, the login fails.
-    pub fn answer(&self, request: &AuthRequest, unix_seconds: u64, token_ttl: Duration) -> Result<AuthResponse, Error> {
+    pub fn answer(&self, request: &AuthRequest, life: impl FnOnce() -> TokenLife) -> Result<AuthResponse, Error> {
         Ok(match request {
-            AuthRequest::Status => AuthResponse::Status { enabled: self.is_enabled(), revision: self.change_count + 1 },
-            AuthRequest::Authenticate { user, password } => {
-                AuthResponse::Token(self.log_in(user, password, unix_seconds.saturating_add(token_ttl.as_secs()))?)
-            }
+            AuthRequest::Status => AuthResponse::Status { enabled: self.is_enabled(), revision: self.revision() },
+            AuthRequest::Authenticate { user, password } => AuthResponse::Token(self.log_in(user, password, life())?),
             AuthRequest::UserGet { user } => AuthResponse::Names(self.user(user)?.roles.iter().cloned().collect()),
             AuthRequest::UserList => AuthResponse::Names(self.users.keys().cloned().collect()),
             AuthRequest::RoleGet { role: name } => {
@@ -101,7 +121,7 @@ impl AuthState {
         })
     }
 
-    fn log_in(&self, name: &str, password: &Password, expiry_unix_seconds: u64) -> Result<Secret, Error> {
+    fn log_in(&self, name: &str, password: &Password, life: TokenLife) -> Result<Secret, Error> {
         let signer = self.signer.as_ref().ok_or(Error::AuthNotEnabled)?;
         if self.needs_signing_key() {
             return Err(Error::NoPrimary);
@@ -111,7 +131,7 @@ impl AuthState {
             (Password::Hashed(Secret(given)), Some(Secret(stored)))
                 if !stored.is_empty() && bool::from(given.as_bytes().ct_eq(stored.as_bytes())) =>
             {
-                Ok(signer.issue(name, user.token_salt, expiry_unix_seconds))
+                Ok(signer.issue(name, user.token_salt, life))
             }
             _ => Err(Error::AuthFailed),
         }

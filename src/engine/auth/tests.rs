@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::*;
@@ -78,7 +80,7 @@ impl Store {
     }
 
     fn ask(&self, request: AuthRequest) -> Result<AuthResponse, Error> {
-        self.state.answer(&request, NOW, TTL)
+        self.state.answer(&request, || TokenLife::Fixed { expiry_unix_seconds: NOW + TTL.as_secs() })
     }
 
     fn log_in(&self, user: &str) -> Caller {
@@ -366,4 +368,43 @@ fn debug_output_hides_hashes_and_the_signing_key() {
     store.state.apply(&AuthChange::Enable(token::SigningKey([171; 32])));
     let text = format!("{:?} {:?}", store.state, store.state.to_changes());
     assert!(text.contains("alice") && !text.contains("hash of") && !text.contains("171, 171"), "{text}");
+}
+
+#[test]
+fn a_use_prolongs_a_live_token_and_never_a_dead_one() {
+    let (mut store, uses) = (Store::with_alice(), TokenUses::new(TTL));
+    let [used, idle, late] = [1, 2, 3].map(|nonce| {
+        Caller::Token(store.state.issue_token(ROOT, uses.new_life(&store.state, nonce)).unwrap().0.into())
+    });
+    let (laggard, stale) = (TokenUses::new(TTL), store.state.clone());
+    let step = |state: &mut AuthState| state.apply(&state.age_tokens(TTL * 2 / 3, uses.unlogged(state)));
+    step(&mut store.state);
+    uses.note(&store.state, &used);
+    laggard.note(&store.state, &late);
+    step(&mut store.state);
+    assert_eq!(store.state.authorize_root(&used, u64::MAX), Ok(()), "the time of day plays no part");
+    let mut replica = AuthState::default();
+    store.state.to_changes().iter().chain(&store.state.token_changes()).for_each(|change| replica.apply(change));
+    assert_eq!(replica, store.state);
+
+    store.state.apply(&store.state.age_tokens(Duration::ZERO, laggard.unlogged(&stale)));
+    for dead in [&idle, &late] {
+        assert_eq!(store.state.authorize_root(dead, 0), Err(Error::InvalidToken));
+        assert_eq!(store.state.authorize_root(&dead.held(), 0), Ok(()));
+    }
+    step(&mut store.state);
+    assert_eq!(store.state.authorize_root(&used, 0), Err(Error::InvalidToken));
+    assert!(store.state.permits_as(&stale) && uses.unlogged(&store.state).is_empty());
+}
+
+#[test]
+fn a_change_is_about_as_large_as_it_says() {
+    let mut store = Store::with_alice();
+    for role in (0..50).map(|number| format!("{number:1000}")) {
+        let span = Span::key(role.clone());
+        store.run_all([RoleAdd { role: role.clone() }, grant_role("alice", &role), grant("app", Access::Read, span)]);
+    }
+    for change in store.state.to_changes() {
+        assert!(change.encode().len() <= change.size_bytes() + 128, "{change:?}");
+    }
 }

@@ -44,7 +44,7 @@ pub struct Leases {
 
 impl Leases {
     /// What one lease takes on the primary: two tables and a timer.
-    const BYTES_EACH: u64 = 200;
+    pub const BYTES_EACH: u64 = 200;
 
     pub fn get(&self, id: LeaseId) -> Option<Lease> {
         self.table.get(&id).copied()

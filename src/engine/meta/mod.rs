@@ -79,6 +79,17 @@ impl MetaChange {
     pub fn is_about_leases(&self) -> bool {
         matches!(self, Self::PutLease(..) | Self::RevokeLease(_) | Self::RenewLease(_) | Self::LeaseClock { .. })
     }
+
+    /// About how much it adds to a log entry or a chunk of an image.
+    pub fn size_bytes(&self) -> usize {
+        size_of::<ArchivedMetaChange>()
+            + match self {
+                Self::Auth(change) => change.size_bytes(),
+                Self::PutMember(member) => member.size_bytes(),
+                Self::LeaseClock { deadlines, .. } => size_of_val(deadlines.as_slice()),
+                _ => 0,
+            }
+    }
 }
 
 impl Meta {
@@ -111,7 +122,7 @@ impl Meta {
     /// visited lazily, so a million of them can be written in small steps.
     pub fn into_changes(self) -> impl Iterator<Item = MetaChange> + Send {
         let mut changes = self.members.to_changes();
-        changes.extend(self.auth.to_changes().into_iter().map(MetaChange::Auth));
+        changes.extend(self.auth.to_changes().into_iter().chain(self.auth.token_changes()).map(MetaChange::Auth));
         changes.extend(self.alarms.iter().map(MetaChange::RaiseAlarm));
         changes.push(MetaChange::Compact(self.compacted));
         changes.extend((self.format > Format::V1).then_some(MetaChange::RaiseFormat(self.format)));

@@ -20,6 +20,12 @@ pub trait Context {
     fn compacted(&self) -> Revision;
 
     fn newest(&self) -> Revision;
+
+    /// True if every member can apply [`Effect::KeepValue`].
+    fn keeps_values(&self) -> bool;
+
+    /// How much the partitions may grow before the store is over its quota.
+    fn room_bytes(&self) -> u64;
 }
 
 /// An operation that has passed every check. It holds while no key that the operation reads changes.
@@ -27,6 +33,9 @@ pub struct Plan {
     result: OpResult,
     /// The shards whose keys will change. Each gets at least one effect, and no other does.
     pub written: ShardSet,
+    /// The most that its puts add to the partitions.
+    pub memory_bytes: u64,
+    keeps_values: bool,
 }
 
 /// Decides what `op`, which has passed [`validate`](super::validate), does to the newest state. It changes nothing.
@@ -35,7 +44,9 @@ pub fn plan<P: Deref<Target = Partition>>(op: &Op, lent: &Lent<P>, context: &imp
     let lease_exists = &|lease| context.lease_exists(lease);
     let setting = Setting { seen: NEWEST, present: context.newest(), compacted: context.compacted(), lease_exists };
     let mut planner = Planner::new(lent, setting, Allowance::WRITE);
-    Ok(Plan { result: planner.op(op)?, written: planner.written })
+    let (result, keeps_values) = (planner.op(op)?, context.keeps_values());
+    planner.cost.check(context.room_bytes(), keeps_values)?;
+    Ok(Plan { result, written: planner.written, memory_bytes: planner.cost.memory_bytes, keeps_values })
 }
 
 impl Plan {
@@ -49,7 +60,13 @@ impl Plan {
         effects: &mut Vec<(ShardId, Effect)>,
     ) -> OpResult {
         if !self.written.is_empty() {
-            PlanApplier { lent, writer: Writer { revision, sub_revision: 0 }, effects }.op(op, &mut self.result);
+            PlanApplier {
+                lent,
+                writer: Writer { revision, sub_revision: 0 },
+                effects,
+                keeps_values: self.keeps_values,
+            }
+            .op(op, &mut self.result);
         }
         self.result
     }
@@ -60,6 +77,7 @@ struct PlanApplier<'a, 'l, P> {
     /// Its sub-revision counts the operations so far that changed a key.
     writer: Writer,
     effects: &'a mut Vec<(ShardId, Effect)>,
+    keeps_values: bool,
 }
 
 impl<P: DerefMut<Target = Partition>> PlanApplier<'_, '_, P> {
@@ -92,14 +110,17 @@ impl<P: DerefMut<Target = Partition>> PlanApplier<'_, '_, P> {
         let shard = self.lent.shard_of(&put.key);
         let partition = self.lent.partition_mut(shard);
         let kept = if put.ignore_value || put.ignore_lease { partition.get(&put.key, NEWEST) } else { None };
-        let value = match kept {
-            Some(kept) if put.ignore_value => Bytes::copy_from_slice(kept.value()),
-            _ => put.value.clone(),
-        };
         let lease = kept.filter(|_| put.ignore_lease).map_or(put.lease, KeyValue::lease);
-        let replaced = partition.put(self.writer, &put.key, &value, lease).filter(|_| put.prev_kv).cloned();
-        let sub_revision = self.writer.sub_revision;
-        self.effects.push((shard, Effect::Put { sub_revision, key: put.key.clone(), value, lease }));
+        let kept = kept.filter(|_| put.ignore_value).cloned();
+        let value = kept.as_ref().map_or(&put.value[..], KeyValue::value);
+        let replaced = partition.put(self.writer, &put.key, value, lease).filter(|_| put.prev_kv).cloned();
+        let (sub_revision, key) = (self.writer.sub_revision, put.key.clone());
+        let effect = match kept {
+            None => Effect::Put { sub_revision, key, value: put.value.clone(), lease },
+            Some(_) if self.keeps_values => Effect::KeepValue { sub_revision, key, lease },
+            Some(kept) => Effect::Put { sub_revision, key, value: Bytes::copy_from_slice(kept.value()), lease },
+        };
+        self.effects.push((shard, effect));
         self.writer.sub_revision += 1;
         replaced
     }

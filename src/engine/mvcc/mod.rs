@@ -24,6 +24,7 @@ macro_rules! order_by_cmp {
 
 mod allowance;
 mod changes;
+mod cost;
 mod dump;
 mod evaluate;
 mod hash;
@@ -43,6 +44,7 @@ mod versions;
 
 pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
 pub use changes::{Changed, Order};
+pub use cost::version_bytes_max;
 pub use dump::{Dump, Loader};
 pub use evaluate::{Context, Plan, plan};
 pub use hash::Hasher;
@@ -55,6 +57,7 @@ pub use validate::validate;
 pub use versions::Versions;
 
 use crate::api::Revision;
+use crate::engine::auth::AuthState;
 use crate::engine::types::ShardId;
 
 /// Reads at this revision see a partition's newest state.
@@ -68,6 +71,12 @@ pub trait Replica {
     fn present(&self) -> Option<Revision>;
 
     fn compacted(&self) -> Revision;
+
+    /// Who may read what, if that may have changed since `seen` was last passed in. It is no older than a `present`
+    /// that was read before.
+    fn auth_since(&self, _seen: &mut u64) -> Option<AuthState> {
+        None
+    }
 
     /// A snapshot may replace a partition between two calls, so `visit` must check [`Partition::discarded`].
     fn inspect(&self, shard: ShardId, visit: &mut dyn FnMut(&Partition));

@@ -4,6 +4,7 @@ use std::ops::Bound;
 
 use bytes::Bytes;
 
+use super::NEWEST;
 use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
 use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
@@ -15,9 +16,25 @@ use crate::engine::types::owned;
 /// What a request did to one shard. Followers repeat it without evaluating the request.
 #[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum Effect {
-    Put { sub_revision: u32, key: Bytes, value: Bytes, lease: LeaseId },
-    Delete { sub_revision: u32, span: Span },
-    DeleteLeased { lease: LeaseId },
+    Put {
+        sub_revision: u32,
+        key: Bytes,
+        value: Bytes,
+        lease: LeaseId,
+    },
+    Delete {
+        sub_revision: u32,
+        span: Span,
+    },
+    DeleteLeased {
+        lease: LeaseId,
+    },
+    /// A put of the value that the key has. Only in format 2.
+    KeepValue {
+        sub_revision: u32,
+        key: Bytes,
+        lease: LeaseId,
+    },
 }
 
 impl ArchivedEffect {
@@ -96,6 +113,11 @@ impl Partition {
                 self.delete(Writer { revision, sub_revision: sub_revision.to_native() }, &owned(span));
             }
             ArchivedEffect::DeleteLeased { lease } => self.delete_leased(revision, owned(lease)),
+            ArchivedEffect::KeepValue { sub_revision, key, lease } => {
+                let kept = self.get(key, NEWEST).cloned();
+                let value = kept.as_ref().map_or(&[][..], KeyValue::value);
+                self.put(Writer { revision, sub_revision: sub_revision.to_native() }, key, value, owned(lease));
+            }
         }
     }
 

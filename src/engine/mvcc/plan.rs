@@ -8,6 +8,7 @@ use std::ops::Deref;
 use itertools::Itertools;
 
 use super::allowance::{Allowance, FRAMING_BYTES, result_bytes};
+use super::cost::Cost;
 use super::partition::extent_of;
 use super::range::{asked_revision, read_range};
 use super::{Lent, Partition};
@@ -63,6 +64,7 @@ pub(super) struct Planner<'a, P> {
     /// The lowest start of the open-ended deletes so far. Validation lets no other change precede a put of its key.
     deleted_from: Option<&'a [u8]>,
     pub written: ShardSet,
+    pub cost: Cost,
 }
 
 impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
@@ -75,6 +77,7 @@ impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
             stored_bytes: 0,
             deleted_from: None,
             written: ShardSet::EMPTY,
+            cost: Cost::default(),
         }
     }
 
@@ -101,7 +104,8 @@ impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
         read_range(&Range { limit, ..range.clone() }, self.lent, self.setting.seen, &mut self.allowance)
     }
 
-    fn note_stored(&mut self, key: &[u8], value_bytes: usize) {
+    fn note_stored(&mut self, key: &[u8], value_bytes: usize, kept_bytes: usize) {
+        self.cost.add_put(key.len() + value_bytes, kept_bytes);
         self.written.insert(self.lent.shard_of(key));
         self.changed_keys += 1;
         self.stored_bytes += (key.len() + value_bytes) as u64 + FRAMING_BYTES;
@@ -130,8 +134,9 @@ impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
             let bytes = self.replaced(&put.key).map_or(0, result_bytes);
             self.allowance.spend(bytes)?;
         }
-        // A kept value is charged where a range finds it in the state before.
-        self.note_stored(&put.key, put.value.len());
+        let kept = if put.ignore_value { self.replaced(&put.key) } else { None };
+        // A result is charged for a kept value where a range finds it in the state before.
+        self.note_stored(&put.key, put.value.len(), kept.map_or(0, |kept| kept.value().len()));
         Ok(())
     }
 
@@ -142,13 +147,14 @@ impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
             }
             None => 0,
         };
-        self.note_stored(&add.key, "-9223372036854775808".len());
+        self.note_stored(&add.key, "-9223372036854775808".len(), 0);
         stored.checked_add(add.delta).ok_or(Error::IntegerOverflow)
     }
 
     /// A key that is live now will be deleted by this operation or an earlier one, so its shard is surely written.
     fn delete(&mut self, delete: &'a Delete) -> Result<(), Error> {
         let Delete { span, prev_kv } = delete;
+        self.cost.add_delete(span);
         if *prev_kv {
             for kv in self.lent.live(span, self.setting.seen) {
                 self.allowance.visit()?;

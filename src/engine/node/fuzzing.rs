@@ -10,7 +10,7 @@ use super::{Call, PeerMessage};
 use crate::api::*;
 use crate::engine::meta::{Lease, Meta, MetaChange};
 use crate::engine::mvcc::{Hasher, Partition};
-use crate::engine::order::{Answer, ArchivedCommand, Command, Notice, Receipt, Receipts, Record};
+use crate::engine::order::{Answer, ArchivedCommand, Command, Mark, Notice, Receipt, Receipts, Record};
 use crate::engine::raft;
 use crate::engine::storage::fuzzing::{checkpoint_payload, open_checkpoint};
 use crate::engine::types::{Caller, Encode, LogIndex, Position, Seq, ShardId, ShardSet, access, owned};
@@ -63,7 +63,8 @@ fn position(revision: Revision) -> Position {
 }
 
 fn example_receipt(rng: &mut Rng) -> Receipt {
-    Receipt { session: rng.u64(..), call: 2, done_below: 1, answer: Answer::of(&Ok(Response::arbitrary(rng))) }
+    let mark = rng.bool().then(|| Mark::of_put(b"k", b"v", rng.bool()));
+    Receipt { session: rng.u64(..), call: 2, done_below: 1, answer: Answer::of(&Ok(Response::arbitrary(rng)), mark) }
 }
 
 pub const SIGNING_KEY: [u8; 32] = [0xA7; 32];

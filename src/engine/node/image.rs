@@ -8,16 +8,19 @@ use rkyv::{Archive, Deserialize, Serialize};
 use crate::api::{Member, Term};
 use crate::engine::meta::{Meta, MetaChange};
 use crate::engine::mvcc::{Dump, Loader, Partition};
-use crate::engine::order::{Receipts, SavedReceipts};
+use crate::engine::order::{Receipts, SavedOvertaken, SavedReceipts};
 use crate::engine::storage::{Files, ShardStorage, StorageError};
-use crate::engine::types::{Configuration, Encode, EntryId, LogIndex, Position, ShardId, Undecodable, decode};
+use crate::engine::types::{
+    Configuration, Encode, EntryId, LogIndex, Position, ShardId, Undecodable, decode, take_about,
+};
 
 const HEAD: u8 = 0;
 const RECEIPTS: u8 = 1;
 const META: u8 = 2;
 const KEYS: u8 = 3;
+/// Follows the receipts, and only in format 2.
+const OVERTAKEN: u8 = 4;
 
-const META_CHANGE_BYTES: usize = size_of::<rkyv::Archived<MetaChange>>();
 const FOUNDING_CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default, Archive, Serialize, Deserialize)]
@@ -41,8 +44,10 @@ impl ImageWriter {
     /// `meta` is as of the head's position, and only the meta shard's image holds it. No history of the partition
     /// may be discarded while the writer lives.
     pub fn new(head: &Head, meta: Meta, partition: &Partition, receipts: &Receipts) -> Self {
+        let mut ready = Vec::from_iter(receipts.overtaken.save().map(|saved| saved.encode_onto(vec![OVERTAKEN])));
+        ready.extend([receipts.save(head.position).encode_onto(vec![RECEIPTS]), head.encode_onto(vec![HEAD])]);
         Self {
-            ready: vec![receipts.save(head.position).encode_onto(vec![RECEIPTS]), head.encode_onto(vec![HEAD])],
+            ready,
             meta: Box::new((head.shard == ShardId::META).then(|| meta.into_changes()).into_iter().flatten()),
             keys: Dump::new(partition, head.position.revision),
         }
@@ -52,7 +57,7 @@ impl ImageWriter {
         if let Some(chunk) = self.ready.pop() {
             return Some(chunk);
         }
-        let changes: Vec<_> = self.meta.by_ref().take(chunk_bytes.div_ceil(META_CHANGE_BYTES)).collect();
+        let changes: Vec<_> = take_about(&mut self.meta, chunk_bytes, MetaChange::size_bytes);
         if !changes.is_empty() {
             return Some(changes.encode_onto(vec![META]));
         }
@@ -91,6 +96,7 @@ impl ImageReader {
         match (chunk.split_first(), &self.head) {
             (_, None) => self.head = Some(read_head(shard, chunk)?),
             (Some((&RECEIPTS, body)), Some(_)) => self.receipts = decode::<SavedReceipts>(body)?.into(),
+            (Some((&OVERTAKEN, body)), Some(_)) => self.receipts.overtaken = decode::<SavedOvertaken>(body)?.into(),
             (Some((&META, body)), Some(_)) => {
                 decode::<Vec<MetaChange>>(body)?.iter().for_each(|change| self.meta.apply(change));
             }

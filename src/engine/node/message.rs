@@ -5,6 +5,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::Call;
 use crate::api::{Outcome, ReplicaHash, Revision, Term};
+use crate::engine::auth::TokenDeadline;
 use crate::engine::order::Notice;
 use crate::engine::raft;
 use crate::engine::types::{Encode, LogIndex, SHARDS_MAX, ShardId, Undecodable, decode};
@@ -83,6 +84,8 @@ pub(super) enum Note {
     Lull {
         micros: u64,
     },
+    /// The sender's clients have used these tokens. Only in format 2.
+    TokensUsed(Vec<TokenDeadline>),
 }
 
 /// A transfer has a number that no other shares, and its chunks count from 0.

@@ -3,6 +3,7 @@
 //! A [`Node`] is what the cores share. Each [`Core`] owns some [`Shard`]s and takes requests, peer messages and disk
 //! completions from its driver. Core 0 also runs the coordinator, which holds the node's one election timer.
 
+mod access;
 mod coordinator;
 mod core;
 mod epoch;
@@ -14,6 +15,7 @@ mod io;
 mod lull;
 mod mail;
 mod message;
+mod quota;
 mod report;
 mod salvage;
 mod settings;

@@ -27,7 +27,7 @@ impl Identity {
 pub trait Host: Send + Sync {
     /// Has the core's driver poll it soon.
     fn wake(&self, core: usize);
-    /// Only tokens use the time of day.
+    /// Only tokens with a fixed expiry use the time of day.
     fn unix_seconds(&self) -> u64;
     /// Fit for secrets.
     fn entropy(&self) -> [u8; 32];
@@ -103,6 +103,8 @@ pub struct NodeLimits {
     /// A write that deletes more keys than this first tells the peers not to time the primary out.
     pub unannounced_step_keys_max: usize,
     pub receipt_bytes_per_shard_max: usize,
+    /// How often [`AutoCompaction::Revisions`] runs while there is room.
+    pub revision_compaction_interval: Duration,
     pub storage: storage::StorageLimits,
 }
 
@@ -120,6 +122,7 @@ impl Default for NodeLimits {
             step_keys: 2048,
             unannounced_step_keys_max: 100_000,
             receipt_bytes_per_shard_max: 16 << 20,
+            revision_compaction_interval: Duration::from_mins(5),
             storage: storage::StorageLimits::default(),
         }
     }
@@ -140,6 +143,7 @@ impl NodeLimits {
             step_keys: 4,
             unannounced_step_keys_max: 8,
             receipt_bytes_per_shard_max: 64 << 10,
+            revision_compaction_interval: Duration::from_secs(1),
             storage: storage::StorageLimits::tiny(),
         }
     }

@@ -51,6 +51,8 @@ impl Policy {
 pub(super) struct ShardState {
     pub partition: Partition,
     pub receipts: Receipts,
+    /// What the node's total holds for the partition.
+    pub counted_bytes: u64,
     /// Present while the shard takes part in this node's epoch. Only its owner opens and closes it.
     pub intake: Option<Intake>,
 }

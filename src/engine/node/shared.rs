@@ -14,12 +14,14 @@ use parking_lot::{Mutex, MutexGuard};
 use super::epoch::Epoch;
 use super::lull::Lull;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
+use super::quota::Usage;
 use super::report::Report;
 use super::shard_state::{Loan, Loans, ShardState};
 use super::status::{Counters, Gauges};
 use super::visibility::Visibility;
 use super::{Halt, Host, Identity, Settings};
 use crate::api::{Header, MemberId, Revision, Term};
+use crate::engine::auth::TokenUses;
 use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
 use crate::engine::types::{Position, ShardId, ShardSet};
@@ -48,7 +50,8 @@ pub struct Node {
     pub(super) first_term_led: AtomicU64,
     pub(super) refuses_pre_votes: AtomicBool,
     pub(super) lull: Lull,
-    pub(super) size_bytes: AtomicU64,
+    pub(super) usage: CachePadded<Usage>,
+    pub(super) token_uses: TokenUses,
     pub(super) drained_cores: AtomicUsize,
     pub(super) counters: CachePadded<Counters>,
 }
@@ -106,6 +109,7 @@ impl Node {
             let (awaited_seq, followed) = (AtomicU64::new(u64::MAX), AtomicI64::new(i64::MAX));
             CachePadded::new(SharedCore { mail: Mutex::default(), awaited_seq, followed })
         };
+        let token_uses = TokenUses::new(settings.token_ttl);
         Arc::new(Self {
             shards: (0..identity.shard_count).map(shard).collect(),
             cores: (0..identity.core_count).map(core).collect(),
@@ -125,7 +129,8 @@ impl Node {
             first_term_led: AtomicU64::new(0),
             refuses_pre_votes: AtomicBool::new(false),
             lull: Lull::default(),
-            size_bytes: AtomicU64::new(0),
+            usage: CachePadded::default(),
+            token_uses,
             drained_cores: AtomicUsize::new(0),
             counters: CachePadded::default(),
         })

@@ -90,7 +90,7 @@ impl Node {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             primary: self.primary(),
             is_learner: policy.members.get(self.identity.member).is_some_and(|member| member.is_learner),
-            size_bytes: self.size_bytes.load(Acquire),
+            size_bytes: self.size_bytes(),
             quota_bytes: self.settings.quota_bytes,
             seq: self.exposed.load().seq.0,
             compact_revision: policy.compacted,
@@ -114,15 +114,5 @@ impl Node {
             records_total: gauges.counters.records.get(),
             batches_total: gauges.counters.batches.get(),
         }
-    }
-
-    /// Adds up the memory that the quota counts.
-    pub(super) fn measure(&self) {
-        let partitions: u64 = self.shards.iter().map(|shard| shard.gauges.size_bytes.get()).sum();
-        self.size_bytes.store(partitions + self.leases_size_bytes(), Release);
-    }
-
-    pub(super) fn is_over_quota(&self) -> bool {
-        self.size_bytes.load(Acquire) > self.settings.quota_bytes
     }
 }

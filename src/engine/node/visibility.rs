@@ -290,6 +290,10 @@ impl Replica for Node {
         self.visibility.lock().meta.compacted
     }
 
+    fn auth_since(&self, seen: &mut u64) -> Option<AuthState> {
+        self.policy_version.has_moved(seen).then(|| self.auth())
+    }
+
     fn inspect(&self, shard: ShardId, visit: &mut dyn FnMut(&Partition)) {
         visit(&self.slot(shard).partition);
     }

@@ -2,45 +2,17 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::api::{Error, Once, OpResult, PutResult, Response, Revision};
-use crate::engine::types::{Encode, Position, decode};
+use super::overtaken::{ENTRY_BYTES, Overtaken};
+use super::{Answer, Mark};
+use crate::api::{Error, Once, Revision};
+use crate::engine::types::Position;
 
-const ANSWER_BYTES_MAX: usize = 2 << 20;
+/// The overtaken calls take up to this fraction of what the receipts may, on top of it.
+const OVERTAKEN_FRACTION: usize = 8;
 const SESSION_BYTES: usize = 256;
-
-#[derive(Clone, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub enum Answer {
-    /// The commonest result, which needs no bytes.
-    PlainPut,
-    Encoded(Bytes),
-    TooLargeToKeep,
-}
-
-impl Answer {
-    pub fn of(result: &Result<Response, Error>) -> Self {
-        match result {
-            Ok(Response::Kv(OpResult::Put(PutResult { prev_kv: None }))) => Self::PlainPut,
-            Ok(response) if response.size_bytes() > ANSWER_BYTES_MAX => Self::TooLargeToKeep,
-            _ => Self::Encoded(result.encode().into()),
-        }
-    }
-
-    pub fn to_result(&self) -> Result<Response, Error> {
-        match self {
-            Self::PlainPut => Ok(Response::Kv(OpResult::Put(PutResult::default()))),
-            Self::Encoded(bytes) => decode(bytes).unwrap_or(Err(Error::ReceiptLapsed)),
-            Self::TooLargeToKeep => Err(Error::ReceiptLapsed),
-        }
-    }
-
-    pub fn size_bytes(&self) -> usize {
-        if let Self::Encoded(bytes) = self { bytes.len() } else { 0 }
-    }
-}
 
 /// The part of a record that names the write and keeps its result.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
@@ -55,7 +27,8 @@ pub struct Receipt {
 pub enum Earlier<'a> {
     NeverApplied,
     Applied(Position, &'a Answer),
-    Forgotten,
+    /// The attempt must not be applied, and has no result to be given.
+    Refused(Error),
 }
 
 #[derive(Clone, Archive, Serialize, Deserialize)]
@@ -93,6 +66,7 @@ pub struct Receipts {
     sessions: HashMap<u64, Session>,
     forgotten: Revision,
     size_bytes: usize,
+    pub overtaken: Overtaken,
 }
 
 /// The form that a checkpoint stores.
@@ -103,25 +77,37 @@ pub struct SavedReceipts {
 }
 
 impl Receipts {
-    pub fn find(&self, once: &Once) -> Earlier<'_> {
+    /// `mark` is that of the attempt, and is asked for only if the call has a receipt.
+    #[inline]
+    pub fn find(&self, once: &Once, mark: impl FnOnce() -> Mark) -> Earlier<'_> {
         let session = self.sessions.get(&once.session);
         if let Some(session) = session {
             if once.call < session.done_below {
-                return Earlier::Forgotten;
+                return Earlier::Refused(Error::ReceiptLapsed);
             }
             if session.calls.back().is_some_and(|last| last.call >= once.call)
                 && let Ok(at) = session.calls.binary_search_by_key(&once.call, |kept| kept.call)
             {
-                return Earlier::Applied(session.calls[at].position, &session.calls[at].answer);
+                let Kept { position, answer, .. } = &session.calls[at];
+                let is_same = answer.mark().is_none_or(|kept| kept.is_of_same_request(mark()));
+                return if is_same { Earlier::Applied(*position, answer) } else { Earlier::Refused(Error::CallReused) };
             }
         }
         let forgotten = session.map_or(self.forgotten, |session| session.forgotten);
-        let may_be_lost = forgotten >= Revision::FIRST && once.retry_since.is_some_and(|since| since <= forgotten);
-        if may_be_lost { Earlier::Forgotten } else { Earlier::NeverApplied }
+        match once.retry_since {
+            _ if forgotten < Revision::FIRST => Earlier::NeverApplied,
+            Some(since) if since <= forgotten => Earlier::Refused(Error::ReceiptLapsed),
+            // If the call is new after all, its client sends it again, with the revision that settles the matter.
+            None if self.overtaken.may_hold(once.session, once.call) => Earlier::Refused(Error::TimedOut),
+            _ => Earlier::NeverApplied,
+        }
     }
 
     /// Keeps the receipt, and forgets the longest idle sessions if all of them take more than `bytes_max`.
     pub fn keep(&mut self, position: Position, receipt: Receipt, bytes_max: usize) {
+        if receipt.answer.mark().is_some_and(Mark::is_retry) {
+            self.overtaken.insert(receipt.session, receipt.call, bytes_max / OVERTAKEN_FRACTION / ENTRY_BYTES);
+        }
         let session = self.sessions.entry(receipt.session).or_insert_with(|| {
             self.size_bytes += SESSION_BYTES;
             Session { done_below: 0, forgotten: self.forgotten, last_write: position, calls: VecDeque::new() }
@@ -174,7 +160,7 @@ impl Receipts {
     }
 
     pub fn save(&self, position: Position) -> SavedReceipts {
-        let mut copy = Self { sessions: self.sessions.clone(), ..*self };
+        let mut copy = Self { sessions: self.sessions.clone(), overtaken: Overtaken::default(), ..*self };
         copy.undo_above(position);
         let mut sessions: Vec<_> = copy.sessions.into_iter().collect();
         sessions.sort_unstable_by_key(|(id, _)| *id);
@@ -190,7 +176,12 @@ impl Receipts {
 impl From<SavedReceipts> for Receipts {
     fn from(saved: SavedReceipts) -> Self {
         let size_bytes = saved.sessions.iter().map(|(_, session)| session.size_bytes()).sum();
-        Self { sessions: saved.sessions.into_iter().collect(), forgotten: saved.forgotten, size_bytes }
+        Self {
+            sessions: saved.sessions.into_iter().collect(),
+            forgotten: saved.forgotten,
+            size_bytes,
+            ..Self::default()
+        }
     }
 }
 
@@ -198,6 +189,12 @@ impl From<SavedReceipts> for Receipts {
 mod tests {
     use super::*;
     use crate::engine::types::Seq;
+
+    const LAPSED: Earlier = Earlier::Refused(Error::ReceiptLapsed);
+
+    fn mark(is_retry: bool) -> Mark {
+        Mark::of_put(b"k", b"v", is_retry)
+    }
 
     fn at(seq: u64) -> Position {
         Position { seq: Seq(seq), revision: Revision(seq as i64) }
@@ -216,11 +213,14 @@ mod tests {
         let mut receipts = Receipts::default();
         keep(&mut receipts, 1, 9, 2, 0);
         keep(&mut receipts, 2, 9, 1, 0);
-        assert_eq!(receipts.find(&retry(9, 1, 0)), Earlier::Applied(at(2), &Answer::PlainPut));
-        assert_eq!(Receipts::from(receipts.save(at(1))).find(&retry(9, 1, 0)), Earlier::NeverApplied);
-        assert_eq!(Receipts::from(receipts.save(at(1))).find(&retry(9, 2, 0)), receipts.find(&retry(9, 2, 0)));
+        assert_eq!(receipts.find(&retry(9, 1, 0), || mark(false)), Earlier::Applied(at(2), &Answer::PlainPut));
+        assert_eq!(Receipts::from(receipts.save(at(1))).find(&retry(9, 1, 0), || mark(false)), Earlier::NeverApplied);
+        assert_eq!(
+            Receipts::from(receipts.save(at(1))).find(&retry(9, 2, 0), || mark(false)),
+            receipts.find(&retry(9, 2, 0), || mark(false))
+        );
         keep(&mut receipts, 3, 9, 3, 3);
-        assert_eq!(receipts.find(&retry(9, 2, 0)), Earlier::Forgotten);
+        assert_eq!(receipts.find(&retry(9, 2, 0), || mark(false)), LAPSED);
     }
 
     #[test]
@@ -229,8 +229,34 @@ mod tests {
         keep(&mut receipts, 1, 9, 1, 0);
         let answer = Answer::Encoded(vec![0; 5000].into());
         receipts.keep(at(2), Receipt { session: 8, call: 1, done_below: 0, answer }, 4096);
-        assert_eq!(receipts.find(&Once { retry_since: None, ..retry(9, 1, 0) }), Earlier::Forgotten);
-        assert_eq!(receipts.find(&retry(9, 2, 0)), Earlier::NeverApplied);
+        assert_eq!(receipts.find(&Once { retry_since: None, ..retry(9, 1, 0) }, || mark(false)), LAPSED);
+        assert_eq!(receipts.find(&retry(9, 2, 0), || mark(false)), Earlier::NeverApplied);
+    }
+
+    #[test]
+    fn a_late_first_attempt_is_never_applied_however_many_sessions_have_come_since() {
+        let mut receipts = Receipts::default();
+        for session in 1..=1000 {
+            let answer = Answer::MarkedPut(mark(true));
+            receipts.keep(at(session), Receipt { session, call: session % 7, done_below: 0, answer }, 4096);
+        }
+        let mut restarted = Receipts::from(receipts.save(at(1000)));
+        restarted.overtaken = receipts.overtaken.save().unwrap().into();
+        let first =
+            |session, call| restarted.find(&Once { retry_since: None, ..retry(session, call, 0) }, || mark(false));
+        assert!((1..=1000).all(|session| first(session, session % 7) != Earlier::NeverApplied));
+        assert!((1..=1000).all(|session| first(session, 7) == Earlier::NeverApplied), "later calls are not held up");
+        assert!((2000..3000).filter(|session| first(*session, 1) != Earlier::NeverApplied).count() < 30);
+    }
+
+    #[test]
+    fn another_request_under_a_used_number_is_refused() {
+        let (mut receipts, answer) = (Receipts::default(), Answer::MarkedPut(mark(false)));
+        receipts.keep(at(1), Receipt { session: 9, call: 1, done_below: 0, answer: answer.clone() }, 4096);
+        assert_eq!(receipts.find(&retry(9, 1, 0), || mark(true)), Earlier::Applied(at(1), &answer));
+        for other in [Mark::of_put(b"k", b"w", true), Mark::of_put(b"kv", b"", false)] {
+            assert_eq!(receipts.find(&retry(9, 1, 0), || other), Earlier::Refused(Error::CallReused));
+        }
     }
 
     #[test]
@@ -238,10 +264,10 @@ mod tests {
         let mut receipts = Receipts::default();
         (1..=100).for_each(|seq| keep(&mut receipts, seq, seq, 1, 0));
         assert!(receipts.size_bytes <= 4096);
-        assert_eq!(receipts.find(&retry(1, 1, 0)), Earlier::Forgotten);
+        assert_eq!(receipts.find(&retry(1, 1, 0), || mark(false)), LAPSED);
         keep(&mut receipts, 101, 1, 2, 0);
-        assert_eq!(receipts.find(&retry(1, 1, 0)), Earlier::Forgotten, "coming back doesn't restore what was lost");
-        assert_eq!(receipts.find(&retry(200, 1, 101)), Earlier::NeverApplied);
-        assert!(matches!(receipts.find(&retry(100, 1, 0)), Earlier::Applied(..)));
+        assert_eq!(receipts.find(&retry(1, 1, 0), || mark(false)), LAPSED, "coming back doesn't restore what was lost");
+        assert_eq!(receipts.find(&retry(200, 1, 101), || mark(false)), Earlier::NeverApplied);
+        assert!(matches!(receipts.find(&retry(100, 1, 0), || mark(false)), Earlier::Applied(..)));
     }
 }

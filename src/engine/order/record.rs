@@ -38,12 +38,9 @@ impl Record {
     pub fn size_bytes(&self) -> usize {
         let effect_bytes = |effect: &Effect| match effect {
             Effect::Put { key, value, .. } => key.len() + value.len(),
+            Effect::KeepValue { key, .. } => key.len(),
             Effect::Delete { span, .. } => span.key.len() + span.end.len(),
             Effect::DeleteLeased { .. } => 0,
-        };
-        let meta_bytes = match self.meta.as_deref() {
-            Some(MetaChange::LeaseClock { deadlines, .. }) => size_of_val(deadlines.as_slice()),
-            other => other.map_or(0, size_of_val),
         };
         size_of::<ArchivedRecord>()
             + self
@@ -51,7 +48,7 @@ impl Record {
                 .iter()
                 .map(|effect| size_of::<rkyv::Archived<Effect>>() + effect_bytes(effect))
                 .sum::<usize>()
-            + meta_bytes
+            + self.meta.as_deref().map_or(0, MetaChange::size_bytes)
             + self.receipt.as_ref().map_or(0, |receipt| receipt.answer.size_bytes())
     }
 }

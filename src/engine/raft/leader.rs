@@ -100,16 +100,25 @@ impl Raft {
         if peer == self.config.id { Some(self.durable()) } else { Some(leader.follower(peer)?.matched) }
     }
 
-    /// Whether this leader has heard from a member within the quorum timeout. It always hears itself.
+    /// Whether a member has answered this leader since `round` began. It always answers itself.
+    pub fn has_answered(&self, peer: MemberId, round: RoundId) -> bool {
+        let Some(leader) = self.leading() else { return false };
+        peer == self.config.id
+            || leader.follower(peer).is_some_and(|follower| follower.round >= round && !follower.is_cut_off)
+    }
+
+    /// Whether this leader has heard from a member within the quorum timeout, and not lost its connection since. It always hears itself.
     pub fn is_active(&self, peer: MemberId) -> bool {
         let Some(leader) = self.leading() else { return false };
-        let heard_at = leader.follower(peer).and_then(|follower| follower.heard_at);
+        let heard_at =
+            leader.follower(peer).filter(|follower| !follower.is_cut_off).and_then(|follower| follower.heard_at);
         peer == self.config.id || heard_at.is_some_and(|heard_at| self.now - heard_at < self.config.quorum_timeout)
     }
 
     /// The peer's connection broke, so what was in flight may be lost.
     pub fn handle_unreachable(&mut self, peer: MemberId) {
         if let Some(follower) = follower_mut(&mut self.state, peer) {
+            follower.is_cut_off = true;
             follower.stop_streaming();
         }
     }
@@ -146,7 +155,7 @@ impl Raft {
 
     fn hear(&mut self, from: MemberId) -> Option<&mut Progress> {
         let follower = follower_mut(&mut self.state, from)?;
-        follower.heard_at = Some(self.now);
+        (follower.heard_at, follower.is_cut_off) = (Some(self.now), false);
         Some(follower)
     }
 

@@ -29,6 +29,8 @@ pub(super) struct Progress {
     /// The newest round that the follower has answered.
     pub round: RoundId,
     pub heard_at: Option<Moment>,
+    /// A connection to it has closed since it was last heard.
+    pub is_cut_off: bool,
     pub tracked_since: Moment,
     flow: Flow,
     /// The entry that the next append follows.
@@ -49,6 +51,7 @@ impl Progress {
             matched: LogIndex(0),
             round: RoundId(0),
             heard_at: None,
+            is_cut_off: false,
             tracked_since: now,
             flow: Flow::Replicate,
             sent,

@@ -15,12 +15,23 @@ pub enum Caller {
     Token(Bytes),
     /// The common name of a verified client certificate.
     Certificate(Bytes),
-    /// The token of a call that lasts, such as a stream, and can't present another. Its expiry is judged at the time
-    /// when the call began; whether it has been revoked, and what it permits, are judged now.
+    /// The token of a call that lasts, such as a stream, and can't present another. A fixed expiry is judged at the time
+    /// given, and no other at all. Whether it has been revoked, and what it permits, are judged now.
     HeldToken {
         token: Bytes,
         since_unix_seconds: u64,
     },
+}
+
+impl Caller {
+    /// For the rest of a call that has been admitted once: its token can be revoked, but no longer expires.
+    #[must_use]
+    pub fn held(&self) -> Self {
+        match self {
+            Self::Token(token) => Self::HeldToken { token: token.clone(), since_unix_seconds: 0 },
+            other => other.clone(),
+        }
+    }
 }
 
 impl fmt::Debug for Caller {

@@ -53,3 +53,15 @@ where
 {
     access::<T>(bytes).map(owned)
 }
+
+/// The next items for one message or chunk: up to the first that brings their size to `bytes`.
+pub fn take_about<T>(items: &mut impl Iterator<Item = T>, bytes: usize, size_bytes: impl Fn(&T) -> usize) -> Vec<T> {
+    let (mut run, mut run_bytes) = (Vec::new(), 0);
+    while run_bytes < bytes
+        && let Some(item) = items.next()
+    {
+        run_bytes += size_bytes(&item);
+        run.push(item);
+    }
+    run
+}

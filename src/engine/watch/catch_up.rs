@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::audience::WatcherKey;
 use super::event::Batch;
 use super::feed::{Feed, Lost, Reading};
 use super::queue::Notice;
@@ -13,7 +14,7 @@ use crate::engine::mvcc::Replica;
 /// What a turn costs on each shard, however few changes it reads.
 const WORK_PER_SHARD: usize = 8;
 
-/// How many watches ended by compaction a stream remembers, to answer their cancels.
+/// How many watches that the server has ended a stream remembers, to answer their cancels.
 const OVERTAKEN_WATCHES_MAX: usize = 4096;
 
 impl Hub {
@@ -81,7 +82,7 @@ impl Hub {
     fn deliver_pass(&mut self, id: StreamId, pass: Pass, present: Revision) -> usize {
         let batch = Batch::new(pass.gathered, &self.meter);
         let members = self.streams[id.0].lagging.remove(&pass.cohort).unwrap_or_default();
-        self.streams[id.0].progress_revision_min = present;
+        self.streams[id.0].progress_revision_min = present.max(self.streams[id.0].progress_revision_min);
         for &key in &members {
             let watcher = &mut self.watchers[key];
             if !batch.events.is_empty() {
@@ -97,13 +98,17 @@ impl Hub {
     fn report_compacted(&mut self, id: StreamId, cohort: Cohort, mark: Revision) -> usize {
         let members = self.streams[id.0].lagging.remove(&cohort).unwrap_or_default();
         for &key in &members {
-            let overtaken = &mut self.streams[id.0].overtaken;
-            if overtaken.len() >= OVERTAKEN_WATCHES_MAX {
-                overtaken.pop_first();
-            }
-            overtaken.insert(self.watchers[key].id);
-            self.end(key, Revision(0), Notice::Compacted(mark));
+            self.end_unasked(key, Revision(0), Notice::Compacted(mark));
         }
         members.len()
+    }
+
+    pub(super) fn end_unasked(&mut self, key: WatcherKey, revision: Revision, notice: Notice) {
+        let overtaken = &mut self.streams[self.watchers[key].stream.0].overtaken;
+        if overtaken.len() >= OVERTAKEN_WATCHES_MAX {
+            overtaken.pop_first();
+        }
+        overtaken.insert(self.watchers[key].id);
+        self.end(key, revision, notice);
     }
 }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use slab::Slab;
 
+use super::access::Permissions;
 use super::audience::{Audience, Interest, WatcherKey};
 use super::event::{Meter, SharedEvent};
 use super::feed::Feed;
@@ -13,7 +14,7 @@ use super::stream::{Stream, Watcher};
 use super::{StreamId, WatchLimits};
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchRequest, WatchResponse};
 use crate::engine::mvcc::Replica;
-use crate::engine::types::Moment;
+use crate::engine::types::{Caller, Moment};
 
 /// What a watcher, its group and their index entries take, besides the span.
 const WATCH_BYTES: usize = 512;
@@ -29,6 +30,7 @@ pub struct Hub {
     pub(super) feed: Feed,
     pub(super) live_count: usize,
     pub(super) meter: Meter,
+    pub(super) permissions: Permissions,
     /// Streams that may be able to catch up or answer a progress request. Closed ones may still be listed.
     pub(super) scheduled: VecDeque<StreamId>,
     /// Streams whose progress request waits for the feed.
@@ -53,6 +55,7 @@ impl Hub {
             feed: Feed::after(Revision(0)),
             live_count: 0,
             meter: Meter::default(),
+            permissions: Permissions::default(),
             scheduled: VecDeque::new(),
             awaiting_feed: BTreeSet::new(),
             timers: BTreeSet::new(),
@@ -75,12 +78,19 @@ impl Hub {
     }
 
     /// Takes a client's request, and is to be followed by a [`Hub::pump`]. If the replica has just stopped serving,
-    /// a create is refused with `NoPrimary`.
-    pub fn handle(&mut self, replica: &impl Replica, now: Moment, stream: StreamId, request: WatchRequest) {
+    /// a create is refused with `NoPrimary`. `reader` has just been authorized for it.
+    pub fn handle(
+        &mut self,
+        replica: &impl Replica,
+        now: Moment,
+        stream: StreamId,
+        request: WatchRequest,
+        reader: &Caller,
+    ) {
         let present = replica.present();
         match (request, present) {
             (WatchRequest::Create(create), Some(present)) => {
-                if let Err(error) = self.create(now, stream, &create, present) {
+                if let Err(error) = self.create(now, stream, &create, present, reader) {
                     self.refuse(replica, stream, error);
                 }
             }
@@ -110,8 +120,9 @@ impl Hub {
     /// nothing to take and now have something.
     pub fn pump(&mut self, replica: &impl Replica, now: Moment, ready: &mut Vec<StreamId>) -> bool {
         let more = replica.present().is_some_and(|present| {
-            self.serve_live(replica, present);
-            self.serve_scheduled(replica, present);
+            let Some(permitted) = self.permitted_through(replica, present) else { return true };
+            self.serve_live(replica, permitted);
+            self.serve_scheduled(replica, permitted);
             let timers_due = self.fire_timers(now);
             timers_due || self.has_work() || self.feed.complete() < present
         });
@@ -121,7 +132,7 @@ impl Hub {
 
     /// True if a pump has work even though no key changed, as it may once [`Hub::next`] has made room.
     pub fn has_work(&self) -> bool {
-        !self.scheduled.is_empty()
+        !self.scheduled.is_empty() || self.permissions.is_review_due()
     }
 
     /// The stream's next response. While they are not taken, its watches fall behind and cost no more memory.
@@ -158,7 +169,14 @@ impl Hub {
         self.streams[stream.0].outbox.notice_count() / 2 >= self.limits.watches_per_stream_max
     }
 
-    fn create(&mut self, now: Moment, id: StreamId, create: &WatchCreate, present: Revision) -> Result<(), Error> {
+    fn create(
+        &mut self,
+        now: Moment,
+        id: StreamId,
+        create: &WatchCreate,
+        present: Revision,
+        reader: &Caller,
+    ) -> Result<(), Error> {
         let interest = Interest::new(create);
         let watch_bytes = self.watch_bytes + watch_bytes(&interest.span);
         let flooded = self.is_flooded(id);
@@ -181,6 +199,7 @@ impl Hub {
             stream: id,
             id: if create.id.0 == 0 { stream.unused_id() } else { create.id },
             group: self.audience.join(interest, &mut self.rng),
+            reader: self.permissions.hold(reader),
             start_revision: create.start_revision,
             next: if create.start_revision.0 == 0 { present.next() } else { create.start_revision },
             seat: None,

@@ -4,6 +4,7 @@
 //! of its own whenever its stream has room. Watchers that want the same events form a group, which is matched once
 //! and shares each batch of events.
 
+mod access;
 mod audience;
 mod catch_up;
 mod event;

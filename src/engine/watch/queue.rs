@@ -68,6 +68,7 @@ impl ResponseQueue {
     pub fn push_notice(&mut self, id: WatchId, revision: Revision, notice: Notice, times: u64) {
         if let (Some(Queued::Notice(last, last_times)), Notice::Refused(error)) = (self.queue.back_mut(), &notice)
             && matches!(last.notice, Notice::Refused(last_error) if last_error == *error)
+            && last.id == id
         {
             *last_times += times;
             return;

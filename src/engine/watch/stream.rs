@@ -8,7 +8,7 @@ use super::event::{Batch, SharedEvent};
 use super::feed::Feed;
 use super::queue::{Delivery, Notice, ResponseQueue};
 use crate::api::{Revision, WatchId};
-use crate::engine::types::Moment;
+use crate::engine::types::{Caller, Moment};
 
 /// A stream of one hub. Once it is closed, its id may be given to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,6 +18,7 @@ pub struct Watcher {
     pub stream: StreamId,
     pub id: WatchId,
     pub group: GroupKey,
+    pub reader: Rc<Caller>,
     /// As the client gave it.
     pub start_revision: Revision,
     /// No event below it is owed. A live watcher is also owed none that the hub's feed has completed.
@@ -52,7 +53,7 @@ pub struct Pass {
 #[derive(Default)]
 pub struct Stream {
     pub watchers: BTreeMap<WatchId, WatcherKey>,
-    /// Watches that compaction has ended. etcd's clients still cancel those, and some wait for the answer.
+    /// Watches that the server has ended. etcd's clients still cancel those, and some wait for the answer.
     pub overtaken: BTreeSet<WatchId>,
     next_id: WatchId,
     pub outbox: ResponseQueue,

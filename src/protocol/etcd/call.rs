@@ -11,7 +11,7 @@ use super::status::{Code, Status};
 use crate::api::{Error, Outcome, Request};
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
-use crate::serve::{Service, unix_seconds};
+use crate::serve::Service;
 
 /// The store, as one caller reaches it.
 #[derive(Clone)]
@@ -21,13 +21,13 @@ pub struct Session {
 }
 
 impl Session {
-    /// For a call that may outlast its token: gRPC sends metadata only at a call's start.
     pub fn begin(service: Rc<Service>, caller: Caller) -> Self {
-        let caller = match caller {
-            Caller::Token(token) => Caller::HeldToken { token, since_unix_seconds: unix_seconds() },
-            caller => caller,
-        };
         Self { service, caller }
+    }
+
+    /// For a call that has been admitted, and may outlast its token: gRPC sends metadata only at a call's start.
+    pub fn hold_token(&mut self) {
+        self.caller = self.caller.held();
     }
 
     pub fn call(&self, request: Request) -> impl Future<Output = Outcome> + use<> {

@@ -115,7 +115,7 @@ fn encoded_bytes_max(outcome: &Outcome) -> usize {
 fn put_budgeted(shared: &Shared, out: &mut Vec<u8>, id: u64, outcome: Outcome) -> Option<Permit> {
     let bytes = encoded_bytes_max(&outcome);
     let (outcome, permit) = match reserve(shared, bytes) {
-        _ if bytes > REPLY_BYTES_MAX => (Err(Error::ResponseTooLarge), None),
+        _ if bytes > REPLY_BYTES_MAX => (outcome.and_then(|reply| Err(reply.too_large())), None),
         Err(error) if !outcome.as_ref().is_ok_and(Reply::reports_change) => (Err(error), None),
         room => (outcome, room.ok().flatten()),
     };

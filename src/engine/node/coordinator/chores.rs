@@ -1,45 +1,39 @@
 //! The writes that a node makes of its own accord.
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
 use super::{Coordinator, Errand, Stage};
-use crate::api::{Alarm, AlarmKind, AlarmRequest, AuthRequest, Member, MemberId, Request, Revision};
+use crate::api::{AuthRequest, Member, MemberId};
 use crate::engine::meta::MetaChange;
-use crate::engine::node::AutoCompaction;
 use crate::engine::node::epoch::Epoch;
 use crate::engine::node::evaluate::Evaluator;
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::Note;
 use crate::engine::node::shard_state::Policy;
-use crate::engine::node::shared::SharedShard;
 use crate::engine::types::{Moment, ShardId, ShardSet};
 
 /// At one step a tick, 400,000 leases a second.
 const EXPIRIES_PER_STEP_MAX: usize = 2048;
-const COMPACTION_INTERVAL: Duration = Duration::from_secs(1);
-/// History outlives its retention by at most this fraction.
-const SAMPLES_PER_RETENTION: u32 = 10;
 /// How many heartbeats a removed member is told so, before the others stop talking to it.
 const FAREWELLS: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Chores {
     next_round: Moment,
-    next_sample: Moment,
-    /// Kept on every node, so that a failover doesn't put compaction off.
-    samples: VecDeque<(Moment, Revision)>,
     farewells: u32,
 }
 
 impl Coordinator {
-    pub(super) fn do_chores(&mut self, now: Moment, policy: &Policy, out: &mut Outbox, errands: &mut Vec<Errand>) {
-        self.node.measure();
+    pub(super) fn do_chores(&mut self, now: Moment, out: &mut Outbox, errands: &mut Vec<Errand>) {
+        self.node.count_leases();
         let Some(primary) = self.primary else { return };
         let Some(present) = self.node.served() else { return errands.push(Errand::Confirm) };
+        // Read only now. The core's copy is from before this poll, in which the epoch may have opened.
+        let policy = &self.node.policy();
         if let Stage::Reigning(reign) = &self.stage {
             self.tend_leases(now, &reign.epoch, out);
         }
+        self.tend_tokens(now, policy, primary.member, out);
+        self.tend_space(now, present.revision, policy, errands);
+        self.poll_audit(now, policy, out, errands);
         if now < self.chores.next_round {
             return;
         }
@@ -60,20 +54,6 @@ impl Coordinator {
             } else {
                 out.send(primary.member, Note::Publish { name, client_urls });
             }
-        }
-        let alarm = Alarm { member: self.own(), kind: AlarmKind::NoSpace };
-        // A node that is about to free history, or that a stalled disk keeps from it, must not stop the others' writes.
-        let has_discarded =
-            |shard: &SharedShard| shard.gauges.discarded_revision.get() >= policy.compacted.0.unsigned_abs();
-        let is_settled =
-            self.node.shards.iter().all(has_discarded) && !self.reports.iter().any(|report| report.is_disk_stalled);
-        if self.node.is_over_quota() && is_settled && !policy.alarms.contains(alarm) {
-            tracing::warn!(quota_bytes = self.node.settings.quota_bytes, "the data has outgrown its quota");
-            errands.push(Errand::Call(Box::new(Request::Alarm(AlarmRequest::Raise(alarm)))));
-        }
-        let due = self.due_compaction(now, present.revision).filter(|revision| *revision > policy.compacted);
-        if let Some(revision) = due.filter(|_| primary.member == self.own()) {
-            errands.push(Errand::Call(Box::new(Request::Compact { revision, physical: false })));
         }
         self.see_off_departed(now, policy, out);
     }
@@ -120,25 +100,6 @@ impl Coordinator {
             let published = Member { name, client_urls, ..listed.clone() };
             (published != *listed).then_some(MetaChange::PutMember(published))
         });
-    }
-
-    fn due_compaction(&mut self, now: Moment, present: Revision) -> Option<Revision> {
-        let (policy, chores) = (self.node.settings.auto_compaction?, &mut self.chores);
-        if now < chores.next_sample {
-            return None;
-        }
-        match policy {
-            AutoCompaction::Revisions(count) => {
-                chores.next_sample = now + COMPACTION_INTERVAL;
-                Some(Revision(present.0.saturating_sub(count)))
-            }
-            AutoCompaction::Periodic(retention) => {
-                chores.next_sample = now + retention / SAMPLES_PER_RETENTION;
-                chores.samples.push_back((now, present));
-                let aged = std::iter::from_fn(|| chores.samples.pop_front_if(|(taken, _)| now - *taken >= retention));
-                aged.last().map(|(_, revision)| revision)
-            }
-        }
     }
 
     /// Tells members that no group counts any more to stop, and then records that they are gone.

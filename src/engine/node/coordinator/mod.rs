@@ -7,6 +7,8 @@ mod campaign;
 mod chores;
 mod opening;
 mod reign;
+mod space;
+mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +17,8 @@ use self::audit::Audit;
 use self::campaign::Campaign;
 use self::chores::Chores;
 use self::reign::Reign;
+use self::space::Space;
+use self::tokens::TokenTimers;
 use super::mail::{CoordinatorEvent, GroupOrder, Outbox};
 use super::message::Note;
 use super::report::Report;
@@ -59,6 +63,8 @@ pub(super) struct Coordinator {
     last_poll: Moment,
     leaving: Option<Leaving>,
     chores: Chores,
+    space: Space,
+    tokens: TokenTimers,
     audit: Audit,
 }
 
@@ -89,10 +95,12 @@ impl Coordinator {
             last_poll: now,
             leaving: None,
             chores: Chores::default(),
+            space: Space::default(),
+            tokens: TokenTimers::default(),
         };
         coordinator.refresh_reports();
         coordinator.pre_vote_at = now + coordinator.stagger(None);
-        coordinator.node.measure();
+        coordinator.node.count_leases();
         coordinator
     }
 
@@ -146,6 +154,7 @@ impl Coordinator {
             }
             Note::CampaignNow(term) if term > self.highest_term() => self.campaign(now, term, out),
             Note::Publish { name, client_urls } => self.publish_member(now, from, name, client_urls, out),
+            Note::TokensUsed(uses) if matches!(self.stage, Stage::Reigning(_)) => self.node.token_uses.extend(uses),
             Note::Hash(hash) => self.audit.note(from, hash),
             Note::Removed => self.leave(now, Halt::Removed),
             Note::Lull { micros } if self.heeded.is_some_and(|(heeded, _)| heeded == from) => {
@@ -238,8 +247,7 @@ impl Coordinator {
         self.update_refusal(now);
         self.poll_leaving(now, out);
         if self.leaving.is_none() {
-            self.do_chores(now, policy, out, &mut errands);
-            self.poll_audit(now, policy, out, &mut errands);
+            self.do_chores(now, out, &mut errands);
         }
         errands
     }

@@ -7,7 +7,7 @@ use super::barrier::Reader;
 use super::calls::{OpenCall, Origin};
 use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
 use crate::engine::node::epoch::Epoch;
-use crate::engine::node::evaluate::Evaluated;
+use crate::engine::node::evaluate::{Evaluated, raise_no_space};
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::report::Report;
 use crate::engine::node::{Answer, Call, Output};
@@ -54,8 +54,12 @@ fn until_of(request: &Request) -> Option<Until> {
 }
 
 impl Core {
-    pub(super) fn await_frontier(&mut self, pending: OpenCall, evaluated: Evaluated) {
+    pub(super) fn await_frontier(&mut self, pending: OpenCall, mut evaluated: Evaluated) {
         let OpenCall { origin, call, deadline } = pending;
+        if let (Err(Error::NoSpace), Some(epoch)) = (&evaluated.result, &self.seen.standing.epoch) {
+            let raised = raise_no_space(&self.node, epoch, self.now, &mut self.out);
+            evaluated.visible_at = raised.unwrap_or(evaluated.visible_at);
+        }
         let is_visible = |epoch: &Arc<Epoch>| evaluated.visible_at <= epoch.frontier().seq;
         if !evaluated.has_written && self.leads_alone() && self.seen.standing.epoch.as_ref().is_some_and(is_visible) {
             let outcome = self.reply(evaluated.revision, evaluated.result);
@@ -151,9 +155,7 @@ impl Core {
     fn has_come(&self, until: Until) -> bool {
         let node = &self.node;
         match until {
-            Until::Discarded(revision) => {
-                node.shards.iter().all(|shard| shard.gauges.discarded_revision.get() >= revision.0.unsigned_abs())
-            }
+            Until::Discarded(revision) => node.has_discarded(revision),
             Until::Seated(voter) => {
                 let members = node.policy().members;
                 let is_seated =

@@ -2,6 +2,7 @@
 
 use super::Core;
 use super::barrier::Reader;
+use super::roll_call::needs_roll_call;
 use super::runs::joins_runs;
 use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
 use crate::engine::mvcc;
@@ -111,7 +112,10 @@ impl Core {
             Route::Local(revision) => self.read_once_exposed(pending, revision),
             Route::Confirmed if self.leads_alone() => self.read_confirmed(pending),
             Route::Confirmed => self.barrier.wait(Reader::Call(pending)),
-            Route::Primary if self.seen.standing.epoch.is_some() => self.evaluate(pending),
+            Route::Primary if self.seen.standing.epoch.is_some() => match needs_roll_call(&pending.call.request) {
+                true => self.begin_roll_call(pending),
+                false => self.evaluate(pending),
+            },
             Route::Primary if matches!(pending.origin, Origin::Peer { .. }) => self.park(pending),
             Route::Primary => match self.seen.standing.primary {
                 Some(primary) => self.forwarder.queue(primary, pending),

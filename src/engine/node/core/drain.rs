@@ -60,6 +60,7 @@ impl Core {
         self.doubt_forwards(Duration::ZERO, |_| true);
         self.give_up_forwards();
         self.release_held(self.seen.exposed);
+        self.end_roll_calls();
         self.abandon_acks();
         self.abandon_jobs();
         self.fail_readers(Moment(u64::MAX), Error::Stopped);

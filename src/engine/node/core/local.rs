@@ -95,6 +95,7 @@ impl Core {
         let policy = &self.seen.policy;
         if policy.auth.is_enabled() {
             policy.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
+            self.node.note_token_use(&policy.auth, &call.caller);
         }
         if matches!(call.request, Request::Kv(_)) {
             policy.check_sound()?;
@@ -114,11 +115,7 @@ impl Core {
             Request::Member(MemberRequest::List { .. }) => {
                 Response::Members(MemberList { added: None, members: policy.members.iter().cloned().collect() })
             }
-            Request::Auth(request) => Response::Auth(policy.auth.answer(
-                request,
-                self.node.host.unix_seconds(),
-                self.node.settings.token_ttl,
-            )?),
+            Request::Auth(request) => Response::Auth(policy.auth.answer(request, || self.node.new_token_life(policy))?),
             _ => return Err(Error::Unsupported),
         };
         Ok(Read::Done(response))

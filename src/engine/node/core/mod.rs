@@ -9,6 +9,7 @@ mod jobs;
 mod line;
 mod local;
 mod peers;
+mod roll_call;
 mod runs;
 mod waiting_reads;
 
@@ -23,6 +24,7 @@ use self::calls::{OpenCall, Origin};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Jobs;
+use self::roll_call::RollCall;
 pub use self::runs::RUN_KEYS_MAX;
 use self::runs::Runs;
 use self::waiting_reads::WaitingReads;
@@ -74,6 +76,7 @@ pub struct Core {
     /// Evaluated here, in `seq` order, and waiting for the frontier.
     unacked: VecDeque<Unacked>,
     lingering: Vec<Lingering>,
+    roll_calls: Vec<RollCall>,
     waiting_reads: WaitingReads,
     barrier: Barrier,
     forwarder: Forwarder,
@@ -128,6 +131,7 @@ impl Core {
             parked: Vec::new(),
             unacked: VecDeque::new(),
             lingering: Vec::new(),
+            roll_calls: Vec::new(),
             waiting_reads: WaitingReads::default(),
             barrier: Barrier::default(),
             forwarder: Forwarder::default(),
@@ -257,6 +261,7 @@ impl Core {
             shard.tick(self.group_time, &mut self.out);
         }
         self.give_up_forwards();
+        self.end_roll_calls();
         self.retry_parked();
         if self.now >= self.next_sweep {
             self.next_sweep = self.now + self.node.settings.heartbeat;

@@ -1,9 +1,35 @@
 //! Changes to members, alarms and users.
 
 use super::Evaluator;
-use crate::api::{Alarm, AuthRequest, AuthResponse, Error, Member, MemberId, MemberList, MemberRequest, Response};
+use crate::api::{
+    Alarm, AlarmKind, AuthRequest, AuthResponse, Error, Member, MemberId, MemberList, MemberRequest, Response,
+};
 use crate::engine::meta::{Alarms, MetaChange};
+use crate::engine::node::Node;
+use crate::engine::node::epoch::Epoch;
+use crate::engine::node::mail::Outbox;
 use crate::engine::node::report::Report;
+use crate::engine::types::{Moment, Seq};
+
+/// Raises the alarm for a write that found no room, unless compacted history has yet to go. Returns the `seq` at which
+/// it shows, so that a client who has been refused finds it raised.
+pub(in crate::engine::node) fn raise_no_space(
+    node: &Node,
+    epoch: &Epoch,
+    now: Moment,
+    out: &mut Outbox,
+) -> Option<Seq> {
+    if epoch.newest.read().meta.alarms.is_raised(AlarmKind::NoSpace) {
+        return None;
+    }
+    let effects = &mut Vec::new();
+    let mut evaluator = Evaluator::begin(node, epoch, now, node.all_shards(), effects)?;
+    if node.has_discarded(evaluator.policy().compacted) {
+        tracing::warn!(quota_bytes = node.settings.quota_bytes, "a write would take the data over its quota");
+        evaluator.set_alarm(Alarm { member: node.identity.member, kind: AlarmKind::NoSpace }, true).ok()?;
+    }
+    evaluator.queue_records(None, out).map(|position| position.seq)
+}
 
 impl Evaluator<'_> {
     pub(super) fn run_member(&mut self, request: &MemberRequest) -> Result<MemberList, Error> {

@@ -2,7 +2,7 @@
 
 use super::Evaluator;
 use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
-use crate::engine::meta::MetaChange;
+use crate::engine::meta::{Format, MetaChange};
 use crate::engine::mvcc::{self, Lent, Plan};
 use crate::engine::node::epoch::Epoch;
 
@@ -10,6 +10,8 @@ struct Context<'a> {
     epoch: &'a Epoch,
     compacted: Revision,
     newest: Revision,
+    format: Format,
+    room_bytes: u64,
 }
 
 impl mvcc::Context for Context<'_> {
@@ -25,6 +27,14 @@ impl mvcc::Context for Context<'_> {
     fn newest(&self) -> Revision {
         self.newest
     }
+
+    fn keeps_values(&self) -> bool {
+        self.format >= Format::V2
+    }
+
+    fn room_bytes(&self) -> u64 {
+        self.room_bytes
+    }
 }
 
 impl Evaluator<'_> {
@@ -39,18 +49,22 @@ impl Evaluator<'_> {
     #[inline]
     pub(super) fn plan_op(&mut self, op: &Op, newest: Revision) -> Result<Plan, Error> {
         self.policy().check_sound()?;
-        if op.may_store() {
-            self.check_space()?;
-        }
-        let context = Context { epoch: self.epoch, compacted: self.policy().compacted, newest };
+        let room_bytes = if op.may_store() { self.room_bytes()? } else { 0 };
+        let (compacted, format) = (self.policy().compacted, self.policy().format);
+        let context = Context { epoch: self.epoch, compacted, newest, format, room_bytes };
         let lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
-        mvcc::plan(op, &lent, &context)
+        mvcc::plan(op, &lent, &context).inspect(|plan| self.planned_bytes += plan.memory_bytes)
     }
 
     #[inline]
     pub(super) fn apply_op(&mut self, op: &Op, plan: Plan, revision: Revision) -> OpResult {
+        self.planned_bytes -= plan.memory_bytes;
         let mut lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
-        plan.apply(op, &mut lent, revision, self.effects)
+        let result = plan.apply(op, &mut lent, revision, self.effects);
+        if self.planned_bytes == 0 {
+            self.loans.iter_mut().for_each(|loan| self.node.count_growth(&mut loan.0));
+        }
+        result
     }
 
     pub(super) fn keys_in_deleted_spans(&mut self, op: &Op) -> usize {

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::Evaluator;
 use crate::api::{Access, Error, LEASE_TTL_SECONDS_MAX, LeaseId, LeaseInfo, LeaseRequest, Op, Request, Response};
+use crate::engine::meta::Leases;
 use crate::engine::mvcc::Effect;
 use crate::engine::node::Call;
 use crate::engine::node::epoch::Newest;
@@ -79,7 +80,9 @@ impl Evaluator<'_> {
 
     fn grant(&mut self, newest: &mut Newest, mut id: LeaseId, ttl_seconds: i64) -> Result<LeaseInfo, Error> {
         self.policy().check_sound()?;
-        self.check_space()?;
+        if self.room_bytes()? < Leases::BYTES_EACH {
+            return Err(Error::NoSpace);
+        }
         if ttl_seconds > LEASE_TTL_SECONDS_MAX {
             return Err(Error::LeaseTtlTooLarge);
         }

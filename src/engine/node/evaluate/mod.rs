@@ -5,15 +5,16 @@ mod keys;
 mod leases;
 mod run;
 
+pub(super) use self::cluster::raise_no_space;
 pub(super) use self::run::evaluate_run;
 use super::epoch::{Epoch, Newest};
 use super::mail::Outbox;
 use super::shard_state::{Intake, Loans, Policy};
 use super::{Call, Node};
 use crate::api::{AlarmKind, AlarmRequest, Error, LeaseRequest, Once, Request, Response, Revision};
-use crate::engine::meta::MetaChange;
+use crate::engine::meta::{Format, MetaChange};
 use crate::engine::mvcc::{self, Effect};
-use crate::engine::order::{Answer, Earlier, Receipt, Record};
+use crate::engine::order::{Answer, Earlier, Mark, Receipt, Record};
 use crate::engine::types::{Moment, Position, Seq, ShardId, ShardSet};
 
 pub(super) struct Evaluated {
@@ -39,6 +40,10 @@ pub(super) struct Evaluator<'a> {
     numbering: Numbering<'a>,
     effects: &'a mut EffectBuffer,
     meta: Option<Box<MetaChange>>,
+    /// The room that the last write was told of.
+    offered_bytes: u64,
+    /// What the writes that are planned and not yet applied will take of it.
+    planned_bytes: u64,
 }
 
 /// Takes an evaluator's one position.
@@ -85,6 +90,9 @@ pub(super) fn evaluate(
                 return None;
             }
             let result = evaluator.run(call);
+            if matches!(result, Err(Error::NoSpace)) && evaluator.awaits_room() {
+                return None;
+            }
             if let Some(once) = &call.once {
                 if evaluator.numbering.taken.is_none() && must_leave_receipt(once) {
                     evaluator.numbering.take(ShardSet::EMPTY, false);
@@ -137,7 +145,19 @@ impl<'a> Evaluator<'a> {
             }
         }
         let numbering = Numbering { epoch, unbounded, written: ShardSet::EMPTY, taken: None };
-        let mut evaluator = Self { node, epoch, now, unix_seconds: 0, shards, loans, numbering, effects, meta: None };
+        let mut evaluator = Self {
+            node,
+            epoch,
+            now,
+            unix_seconds: 0,
+            shards,
+            loans,
+            numbering,
+            effects,
+            meta: None,
+            offered_bytes: 0,
+            planned_bytes: 0,
+        };
         if evaluator.policy().auth.is_enabled() {
             evaluator.unix_seconds = node.host.unix_seconds();
         }
@@ -156,6 +176,7 @@ impl<'a> Evaluator<'a> {
     fn admit(&self, call: &Call) -> Result<(), Error> {
         if self.policy().auth.is_enabled() {
             self.policy().auth.authorize(&call.caller, &call.request, self.unix_seconds)?;
+            self.node.note_token_use(&self.policy().auth, &call.caller);
             self.authorize_leased_keys(call)?;
         }
         let share_bytes = self.node.settings.limits.backlog_bytes_max / self.node.shards.len();
@@ -167,14 +188,15 @@ impl<'a> Evaluator<'a> {
 
     fn recall(&mut self, call: &Call, once: &Once) -> Option<Evaluated> {
         let home = home_of(self.node, &call.request, self.shards);
-        let (result, revision) = match self.loans[self.shards.rank(home)].0.receipts.find(once) {
-            Earlier::NeverApplied => {
-                self.numbering.written.insert(home);
-                return None;
-            }
-            Earlier::Applied(position, answer) => (answer.to_result(), position.revision),
-            Earlier::Forgotten => (Err(Error::ReceiptLapsed), Revision::default()),
-        };
+        let (result, revision) =
+            match self.loans[self.shards.rank(home)].0.receipts.find(once, || Mark::of(&call.request, once)) {
+                Earlier::NeverApplied => {
+                    self.numbering.written.insert(home);
+                    return None;
+                }
+                Earlier::Applied(position, answer) => (answer.to_result(), position.revision),
+                Earlier::Refused(error) => (Err(error), Revision::default()),
+            };
         self.node.counters.retries_deduplicated.add(1);
         Some(Evaluated { result, revision, visible_at: self.epoch.sequencer.newest().seq, has_written: false })
     }
@@ -201,9 +223,21 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn check_space(&self) -> Result<(), Error> {
-        let is_full = self.policy().alarms.is_raised(AlarmKind::NoSpace) || self.node.is_over_quota();
-        if is_full { Err(Error::NoSpace) } else { Ok(()) }
+    /// How much a write may store.
+    fn room_bytes(&mut self) -> Result<u64, Error> {
+        if self.policy().alarms.is_raised(AlarmKind::NoSpace) {
+            return Err(Error::NoSpace);
+        }
+        self.offered_bytes =
+            self.node.room_bytes(self.loans.iter().map(|loan| &*loan.0)).saturating_sub(self.planned_bytes);
+        Ok(self.offered_bytes)
+    }
+
+    /// True if a write that was refused for want of room is to be evaluated again shortly.
+    fn awaits_room(&mut self) -> bool {
+        let (offered_bytes, is_making_room) =
+            (self.offered_bytes, self.node.is_making_room(self.now, self.policy().compacted));
+        self.room_bytes().is_ok_and(|room_bytes| is_making_room || room_bytes > offered_bytes)
     }
 
     /// Numbers and applies a change to the state other than keys. `keyed` are the shards where it also changes keys.
@@ -235,7 +269,8 @@ impl<'a> Evaluator<'a> {
     ) -> Evaluated {
         let receipt = self.numbering.taken.map(|(_, position)| {
             let Once { session, call: number, done_below, .. } = *once;
-            let receipt = Receipt { session, call: number, done_below, answer: Answer::of(&result) };
+            let mark = (self.policy().format >= Format::V2).then(|| Mark::of(&call.request, once));
+            let receipt = Receipt { session, call: number, done_below, answer: Answer::of(&result, mark) };
             let home = home_of(self.node, &call.request, self.shards);
             let bytes_max = self.node.settings.limits.receipt_bytes_per_shard_max;
             self.loans[self.shards.rank(home)].0.receipts.keep(position, receipt.clone(), bytes_max);

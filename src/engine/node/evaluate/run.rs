@@ -16,7 +16,7 @@ use crate::engine::types::{Moment, Position, ShardSet};
 const KEY_FILTER_BITS: usize = 1 << 14;
 
 enum Decision {
-    /// It needs shards that the run lacks.
+    /// It needs shards that the run lacks, or finds no room once the calls before it have reserved theirs.
     Alone,
     /// It was not admitted, or has been applied before.
     Answered(Evaluated),
@@ -132,6 +132,7 @@ impl Evaluator<'_> {
         let home = std::mem::take(&mut self.numbering.written);
         let plan = self.plan_op(op_of(call), newest.revision);
         let recorded = match &plan {
+            Err(Error::NoSpace) => return Decision::Alone,
             Ok(plan) if !plan.written.is_empty() => plan.written.union(home),
             _ if call.once.as_ref().is_some_and(must_leave_receipt) => home,
             _ => ShardSet::EMPTY,

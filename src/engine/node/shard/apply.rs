@@ -140,6 +140,7 @@ impl Shard {
     /// Replaces the shard's state with a checkpoint's.
     pub(super) fn install(&mut self, image: ShardImage) {
         let Head { position, base, .. } = image.head;
+        self.node.gauges(self.id).discarded_revision.set(0);
         self.node.rebase(position, (self.id == ShardId::META).then_some(image.meta));
         let mut slot = self.node.slot(self.id);
         slot.receipts = image.receipts;

@@ -121,7 +121,8 @@ impl Shard {
         let gauges = self.node.gauges(self.id);
         gauges.disk_bytes.set(self.storage.disk_bytes());
         gauges.counters.log_bytes.set(self.raft.log_bytes() as u64);
-        let slot = self.node.slot(self.id);
+        let mut slot = self.node.slot(self.id);
+        self.node.count_shard(&mut slot);
         gauges.keys.set(slot.partition.key_count());
         gauges.size_bytes.set(slot.partition.size_bytes());
     }

@@ -105,6 +105,10 @@ impl Shard {
         self.id
     }
 
+    pub(super) fn raft(&self) -> &Raft {
+        &self.raft
+    }
+
     pub(super) fn handle_raft(&mut self, now: Moment, from: MemberId, message: raft::Message) {
         self.raft.refuse_pre_votes(self.node.refuses_pre_votes.load(Acquire));
         let last = self.raft.last();

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::api::{Error, Event, LeaseId, Revision, WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse};
 use crate::engine::mvcc::{Replica, validate};
-use crate::engine::types::Moment;
+use crate::engine::types::{Caller, Moment};
 use crate::engine::watch::{Hub, SharedEvent, StreamId, WatchLimits};
 use crate::testing::fixture::{Generator, Store, lease_exists};
 use crate::testing::model::Model;
@@ -210,7 +210,7 @@ impl World<'_> {
         if let WatchRequest::Create(create) = &request {
             self.clients[client].unanswered.push_back(create.clone());
         }
-        self.hub.handle(&self.store, self.now, self.clients[client].stream, request);
+        self.hub.handle(&self.store, self.now, self.clients[client].stream, request, &Caller::Anonymous);
     }
 
     fn pump(&mut self) -> bool {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchNotice, WatchRequest};
-use crate::engine::types::Moment;
+use crate::engine::types::{Caller, Moment};
 use crate::engine::watch::queue::Response;
 use crate::engine::watch::{Encoding, Hub, StreamId, WatchLimits};
 use crate::testing::fixture::{Store, delete, put, txn};
@@ -50,7 +50,7 @@ impl Rig {
     }
 
     fn send(&mut self, request: WatchRequest) {
-        self.hub.handle(&self.store, self.now, self.stream, request);
+        self.hub.handle(&self.store, self.now, self.stream, request, &Caller::Anonymous);
     }
 
     fn watch(&mut self, create: WatchCreate) {

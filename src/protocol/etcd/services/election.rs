@@ -21,8 +21,9 @@ const NOT_LEADER: Status = Status::fixed(Code::Unknown, "election: not leader");
 
 pub async fn campaign(session: Session, message: Bytes) -> Result<Chunk, Status> {
     let proto::CampaignRequest { name, lease, value } = Message::decode(message)?;
-    let queue = Queue::new(session, &name);
+    let mut queue = Queue::new(session, &name);
     let (place, earlier) = queue.join(LeaseId(lease), value.clone()).await?;
+    queue.session.hold_token();
     if earlier.is_some_and(|earlier| earlier.value() != value) {
         transact(&queue.session, place.announce(value)).await?;
     }
@@ -96,9 +97,10 @@ impl Observer {
         Ok(leader)
     }
 
-    async fn next_leader(&self) -> Result<Leader, Status> {
+    async fn next_leader(&mut self) -> Result<Leader, Status> {
         loop {
             let (header, head) = self.queue.head().await?;
+            self.queue.session.hold_token();
             if let Some(head) = head {
                 return Ok(Leader(header, head));
             }

@@ -1,5 +1,8 @@
 //! The Lease service.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use bytes::Bytes;
 use futures::StreamExt;
 use prost::Message;
@@ -33,10 +36,15 @@ pub fn list(_: Bytes) -> Result<Request, Status> {
     Ok(Request::Lease(LeaseRequest::List))
 }
 
-pub fn keep_alive(session: Session, requests: Requests) -> Replies {
+pub fn keep_alive(mut session: Session, requests: Requests) -> Replies {
+    let is_admitted = Rc::new(Cell::new(false));
     let renewals = requests.map(move |message| {
+        if is_admitted.get() {
+            session.hold_token();
+        }
         let call = message.and_then(named_lease).map(|id| session.call(Request::Lease(LeaseRequest::KeepAlive { id })));
-        async move { Tenure::of(&call?.await?) }
+        let is_admitted = Rc::clone(&is_admitted);
+        async move { Tenure::of(&call?.await?).inspect(|_| is_admitted.set(true)) }
     });
     batched(renewals.buffered(RENEWALS_IN_FLIGHT_MAX))
 }

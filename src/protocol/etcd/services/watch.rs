@@ -45,6 +45,13 @@ pub fn watch(Session { service, caller }: Session, mut requests: Requests) -> Re
                 (header, run_left) = (service.node().header(), RUN_RESPONSES_MAX);
             }
             if let Poll::Ready(response) = watches.poll_next(context) {
+                // etcd's clients drop the reason why one watch was canceled, but report the error that ends a stream.
+                if let WatchNotice::Refused(error) = response.notice
+                    && response.id != WatchId::NONE
+                    && !watches.has_watches()
+                {
+                    return Poll::Ready(Some(Err(error.into())));
+                }
                 run_left -= 1;
                 return Poll::Ready(Some(Ok(Notice {
                     header: Header { revision: response.revision, ..header },
@@ -107,7 +114,7 @@ impl Fields for Notice {
                 out.signed(5, revision.0);
             }
             WatchNotice::Refused(error) => {
-                out.flag(CREATED, true);
+                out.flag(CREATED, self.response.id == WatchId::NONE);
                 out.flag(CANCELED, true);
                 out.bytes(6, refusal_text(*error).as_bytes());
             }

@@ -82,7 +82,9 @@ impl Cluster {
             let Some((_, stream)) = watcher.stream.filter(|(at, _)| *at == address) else { continue };
             if node.present().is_some() {
                 has_more |= !watcher.requests.is_empty();
-                watcher.requests.drain(..).for_each(|request| executor.hub.handle(node, clock, stream, request));
+                watcher.requests.drain(..).for_each(|request| {
+                    executor.hub.handle(node, clock, stream, request, &crate::engine::types::Caller::Internal)
+                });
             }
             while watcher.is_reading
                 && let Some(WatchResponse { id, revision, notice }) = executor.hub.next(stream)
