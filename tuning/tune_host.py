@@ -69,8 +69,6 @@ def settings(root: Path, ours: set[int], others: set[int]) -> Iterator[Setting]:
             yield Setting(path, "performance", "Other governors slow a core down while it waits for the disk")
     for path in sorted(root.glob("sys/block/nvme*/queue/scheduler")):
         yield Setting(path, "none", "An I/O scheduler only delays a log write on NVMe")
-    for path in root.glob("sys/kernel/mm/transparent_hugepage/enabled"):
-        yield Setting(path, "madvise", "Huge pages that nobody asked for keep freed memory resident")
     for path in sorted(root.glob("proc/irq/*/smp_affinity_list")):
         # A directory names each handler. The kernel itself ties NVMe queues to the cores that submit to them.
         handlers = [entry.name for entry in path.parent.iterdir() if entry.is_dir()]

@@ -36,7 +36,7 @@ impl Dialer {
     /// Unless the load is to stay where it is sent, every protocol gets its best case: the primary.
     pub async fn new<C: Connection>(target: &Target) -> anyhow::Result<Self> {
         let identity = target.cert.as_deref().zip(target.key.as_deref());
-        let tls = target.cacert.as_deref().map(|ca| flotilla::client::tls_config(ca, identity)).transpose()?;
+        let tls = target.cacert.as_deref().map(|ca| flotilla::runtime::client_tls_config(ca, identity)).transpose()?;
         let in_the_clear = tls.is_none() && target.endpoints.iter().any(|endpoint| endpoint.requires_tls);
         ensure!(!in_the_clear, "an https:// endpoint needs --cacert");
         let mut dialer = Self { target: target.clone(), endpoints: target.endpoints.clone(), tls };

@@ -7,7 +7,8 @@ use anyhow::{Context, ensure};
 use clap::Args;
 
 use crate::api::Secret;
-use crate::client::{Client, Config, Credentials, Endpoint, tls_config};
+use crate::client::{Client, Config, Credentials, Endpoint};
+use crate::runtime::client_tls_config;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Connection options")]
@@ -48,7 +49,7 @@ impl ConnectionOptions {
         config.timeout = self.command_timeout.saturating_add(self.dial_timeout.unwrap_or_default());
         ensure!(self.cert.is_some() == self.key.is_some(), "--cert and --key go together");
         let identity = self.cert.as_deref().zip(self.key.as_deref());
-        config.tls = self.cacert.as_deref().map(|ca| tls_config(ca, identity)).transpose()?;
+        config.tls = self.cacert.as_deref().map(|ca| client_tls_config(ca, identity)).transpose()?;
         let wants_tls = identity.is_some() || config.endpoints.iter().any(|endpoint| endpoint.requires_tls);
         ensure!(config.tls.is_some() || !wants_tls, "TLS needs --cacert, to check the server's certificate");
         ensure!(self.user.is_some() || self.password.is_none(), "--password needs --user");

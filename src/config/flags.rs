@@ -3,17 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, Args, ValueEnum, value_parser};
+use clap::{Args, ValueEnum};
 
+use super::values::{as_go_takes_it, core_range, duration, integer, integer_in, size};
 use super::{Address, Founding, InitialCluster};
 use crate::engine::types::SHARDS_MAX;
 
-/// The highest core number that the kernel's affinity calls take.
-const CORE_MAX: usize = 1023;
-
 #[derive(Args, Debug)]
-#[command(mut_args = as_go_takes_booleans)]
+#[command(mut_args = as_go_takes_it)]
 pub(super) struct Flags {
     /// A YAML file of settings, which then replaces all flags and ETCD_* variables
     #[arg(long, value_name = "FILE")]
@@ -25,6 +22,9 @@ pub(super) struct Flags {
     /// Where the data is kept [default: NAME.flotilla]
     #[arg(long, value_name = "DIR", help_heading = "Member")]
     pub data_dir: Option<PathBuf>,
+    /// Another directory, on a disk of its own, for the logs and their checkpoints
+    #[arg(long, value_name = "DIR", help_heading = "Member")]
+    pub wal_dir: Option<PathBuf>,
     /// Where to serve clients, in every protocol
     #[arg(
         long,
@@ -57,8 +57,8 @@ pub(super) struct Flags {
     pub cores: Vec<std::ops::RangeInclusive<usize>>,
 
     /// How many shards a new cluster has [default: one for each of --cores, or else one fewer than the cores]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=SHARDS_MAX as i64), help_heading = "Cluster")]
-    pub shards: Option<u8>,
+    #[arg(long, value_name = "N", value_parser = integer_in(1..=SHARDS_MAX as u32), help_heading = "Cluster")]
+    pub shards: Option<u32>,
     /// Where other members reach this one [default: its URLs in --initial-cluster, or else --listen-peer-urls]
     #[arg(long, value_name = "URLS", value_delimiter = ',', help_heading = "Cluster")]
     pub initial_advertise_peer_urls: Vec<Address>,
@@ -75,21 +75,21 @@ pub(super) struct Flags {
     #[arg(long, help_heading = "Cluster")]
     pub force_new_cluster: bool,
     /// Milliseconds between heartbeats [default: 50]
-    #[arg(long, value_name = "MS", value_parser = value_parser!(u64).range(5..=10_000), help_heading = "Cluster")]
-    pub heartbeat_interval: Option<u64>,
+    #[arg(long, value_name = "MS", value_parser = integer_in(1..=10_000), help_heading = "Cluster")]
+    pub heartbeat_interval: Option<u32>,
     /// Milliseconds of silence from the primary before an election [default: 400, or 5 heartbeats if that is more]
-    #[arg(long, value_name = "MS", value_parser = value_parser!(u64).range(25..=50_000), help_heading = "Cluster")]
-    pub election_timeout: Option<u64>,
+    #[arg(long, value_name = "MS", value_parser = integer_in(1..=50_000), help_heading = "Cluster")]
+    pub election_timeout: Option<u32>,
     /// The most learners at one time [default: 1]
-    #[arg(long, value_name = "N", alias = "experimental-max-learners", help_heading = "Cluster")]
-    pub max_learners: Option<usize>,
+    #[arg(long, value_name = "N", value_parser = integer::<i64>, alias = "experimental-max-learners", help_heading = "Cluster")]
+    pub max_learners: Option<i64>,
     /// How often members compare hashes of their data; 0 keeps the default
     #[arg(long, value_name = "DURATION", value_parser = duration, alias = "experimental-corrupt-check-time", help_heading = "Cluster")]
     pub corrupt_check_time: Option<Duration>,
 
-    /// The memory that data may take before writes are refused; 0 is a third of the memory available
-    #[arg(long, value_name = "BYTES", default_value_t = 0, help_heading = "Limits")]
-    pub quota_backend_bytes: u64,
+    /// The memory that data may take before writes are refused; 0 is a third of the memory available, and -1 no limit
+    #[arg(long, value_name = "BYTES", default_value_t = 0, value_parser = size::<i64>, help_heading = "Limits")]
+    pub quota_backend_bytes: i64,
     /// Whether --auto-compaction-retention is a time or a number of revisions
     #[arg(long, value_name = "MODE", default_value = "periodic", help_heading = "Limits")]
     pub auto_compaction_mode: CompactionMode,
@@ -97,16 +97,16 @@ pub(super) struct Flags {
     #[arg(long, value_name = "AMOUNT", default_value = "0", help_heading = "Limits")]
     pub auto_compaction_retention: String,
     /// The largest request
-    #[arg(long, value_name = "BYTES", default_value_t = 1536 << 10, value_parser = value_parser!(u32).range(1024..=32 << 20), help_heading = "Limits")]
-    pub max_request_bytes: u32,
+    #[arg(long, value_name = "BYTES", default_value_t = 1536 << 10, value_parser = size::<u64>, help_heading = "Limits")]
+    pub max_request_bytes: u64,
     /// The most operations in a transaction [default: 128]
-    #[arg(long, value_name = "N", help_heading = "Limits")]
+    #[arg(long, value_name = "N", value_parser = integer::<usize>, help_heading = "Limits")]
     pub max_txn_ops: Option<usize>,
     /// The most client connections; the limit on open files may lower it
-    #[arg(long, value_name = "N", default_value_t = 65_536, value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
+    #[arg(long, value_name = "N", default_value_t = 65_536, value_parser = integer_in(1..=u32::MAX), help_heading = "Limits")]
     pub max_connections: u32,
     /// The most gRPC calls at one time on a connection [default: 10000]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
+    #[arg(long, value_name = "N", value_parser = integer::<u32>, help_heading = "Limits")]
     pub max_concurrent_streams: Option<u32>,
     /// How often an idle watch that asked for them gets a progress notice [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = duration, alias = "experimental-watch-progress-notify-interval", help_heading = "Limits")]
@@ -118,6 +118,12 @@ pub(super) struct Flags {
     /// Its key
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub key_file: Option<PathBuf>,
+    /// With no certificate given, make one
+    #[arg(long, help_heading = "Security")]
+    pub auto_tls: bool,
+    /// The name of --trusted-ca-file up to etcd 3.3
+    #[arg(long, hide = true)]
+    pub ca_file: Option<PathBuf>,
     /// Require of clients a certificate from one of these authorities
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub trusted_ca_file: Option<PathBuf>,
@@ -127,6 +133,9 @@ pub(super) struct Flags {
     /// Refuse the client certificates that this list revokes
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub client_crl_file: Option<PathBuf>,
+    /// Admit only clients whose certificate has one of these common names
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Security")]
+    pub client_cert_allowed_cn: Vec<String>,
     /// Admit only clients whose certificate is valid for one of these hosts
     #[arg(long, value_name = "HOSTS", value_delimiter = ',', help_heading = "Security")]
     pub client_cert_allowed_hostname: Vec<String>,
@@ -142,6 +151,15 @@ pub(super) struct Flags {
     /// Its key
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub peer_client_key_file: Option<PathBuf>,
+    /// With no certificate given, make one: members then encrypt, but don't verify each other
+    #[arg(long, help_heading = "Security")]
+    pub peer_auto_tls: bool,
+    /// For how many years the certificates that are made are valid
+    #[arg(long, value_name = "YEARS", default_value_t = 1, value_parser = integer::<u32>, help_heading = "Security")]
+    pub self_signed_cert_validity: u32,
+    /// The name of --peer-trusted-ca-file up to etcd 3.3
+    #[arg(long, hide = true)]
+    pub peer_ca_file: Option<PathBuf>,
     /// Require of other members a certificate from one of these authorities
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub peer_trusted_ca_file: Option<PathBuf>,
@@ -170,10 +188,19 @@ pub(super) struct Flags {
     #[arg(long, value_name = "VERSION", default_value = "TLS1.3", help_heading = "Security")]
     pub tls_max_version: TlsVersion,
     /// Seconds for which a login token is valid [default: 300]
-    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..), help_heading = "Security")]
+    #[arg(long, value_name = "SECONDS", value_parser = integer::<u32>, help_heading = "Security")]
     pub auth_token_ttl: Option<u32>,
+    /// Serve the JSON gateway [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true, help_heading = "Security")]
+    pub enable_grpc_gateway: Option<bool>,
+    /// The web origins whose pages may read the answers to HTTP requests, or *
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',', help_heading = "Security")]
+    pub cors: Vec<String>,
+    /// The only hosts that an HTTP request without TLS may name [default: any]
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',', help_heading = "Security")]
+    pub host_whitelist: Vec<String>,
     /// The cost of new password hashes
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u32).range(4..=16), help_heading = "Security")]
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = integer::<u32>, help_heading = "Security")]
     pub bcrypt_cost: u32,
 
     /// The least severe events to log
@@ -214,8 +241,9 @@ pub enum TlsVersion {
 pub enum LogLevel {
     Debug,
     Info,
+    #[value(alias = "warning")]
     Warn,
-    #[value(aliases = ["panic", "fatal"])]
+    #[value(aliases = ["dpanic", "panic", "fatal"])]
     Error,
 }
 
@@ -223,32 +251,4 @@ pub enum LogLevel {
 pub enum LogFormat {
     Json,
     Console,
-}
-
-/// A switch may be written `--flag`, `--flag=true` or `--flag=false`.
-pub(super) fn as_go_takes_booleans(flag: Arg) -> Arg {
-    if !matches!(flag.get_action(), ArgAction::SetTrue) {
-        return flag;
-    }
-    flag.action(ArgAction::Set)
-        .value_parser(BoolishValueParser::new())
-        .value_name("BOOL")
-        .num_args(0..=1)
-        .require_equals(true)
-        .default_value("false")
-        .default_missing_value("true")
-        .hide_default_value(true)
-        .hide_possible_values(true)
-}
-
-pub(super) fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text).map_err(|error| format!("{text:?} is not a duration such as 5s or 1h30m: {error}"))
-}
-
-fn core_range(text: &str) -> Result<std::ops::RangeInclusive<usize>, String> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first), Ok(last)) if first <= last && last <= CORE_MAX => Ok(first..=last),
-        _ => Err(format!("expected a core's number or a range such as 0-3, up to {CORE_MAX}")),
-    }
 }

@@ -1,15 +1,18 @@
 //! etcd's flags that Flotilla does not act on: those it can ignore, and those it must refuse.
 
-use anyhow::bail;
 use clap::{Arg, ArgAction};
 
-use super::flags::as_go_takes_booleans;
+use super::sources::Given;
+use super::values::as_go_takes_it;
 
 /// Switches that tune what Flotilla lacks or always does.
 const IGNORED_SWITCHES: &[&str] = &[
+    "discovery-insecure-skip-tls-verify",
+    "discovery-insecure-transport",
     "enable-distributed-tracing",
     "enable-log-rotation",
     "enable-pprof",
+    "enable-v2",
     "experimental-compact-hash-check-enabled",
     "experimental-enable-distributed-tracing",
     "experimental-enable-lease-checkpoint",
@@ -21,6 +24,7 @@ const IGNORED_SWITCHES: &[&str] = &[
     "initial-election-tick-advance",
     "memory-mlock",
     "pre-vote",
+    "skip-client-san-verification",
     "socket-reuse-address",
     "socket-reuse-port",
     "strict-reconfig-check",
@@ -36,7 +40,18 @@ const IGNORED_VALUES: &[&str] = &[
     "compact-hash-check-time",
     "compaction-batch-limit",
     "compaction-sleep-interval",
+    "discovery-cacert",
+    "discovery-cert",
+    "discovery-dial-timeout",
     "discovery-fallback",
+    "discovery-keepalive-time",
+    "discovery-keepalive-timeout",
+    "discovery-key",
+    "discovery-password",
+    "discovery-proxy",
+    "discovery-request-timeout",
+    "discovery-srv-name",
+    "discovery-user",
     "distributed-tracing-address",
     "distributed-tracing-instance-id",
     "distributed-tracing-sampling-rate",
@@ -51,6 +66,7 @@ const IGNORED_VALUES: &[&str] = &[
     "max-snapshots",
     "max-wals",
     "metrics",
+    "proxy",
     "proxy-dial-timeout",
     "proxy-failure-wait",
     "proxy-read-timeout",
@@ -58,7 +74,6 @@ const IGNORED_VALUES: &[&str] = &[
     "proxy-write-timeout",
     "raft-read-timeout",
     "raft-write-timeout",
-    "self-signed-cert-validity",
     "snapshot-catchup-entries",
     "snapshot-count",
     "v2-deprecation",
@@ -67,6 +82,20 @@ const IGNORED_VALUES: &[&str] = &[
     // The certificate with which etcd's gateway calls its own gRPC server.
     "client-cert-file",
     "client-key-file",
+    // etcd itself takes these only to ignore them.
+    "cluster-active-size",
+    "cluster-remove-delay",
+    "cluster-sync-interval",
+    "config",
+    "force",
+    "max-result-buffer",
+    "max-retry-attempts",
+    "peer-election-timeout",
+    "peer-heartbeat-interval",
+    "retry-interval",
+    "snapshot",
+    "v",
+    "vv",
 ];
 
 /// A flag that can't be ignored safely, unless it has the value that asks for nothing.
@@ -79,44 +108,42 @@ struct Refused {
 const NO_DISCOVERY: &str = "list the members in --initial-cluster";
 
 const REFUSED: &[Refused] = &[
-    Refused { name: "auto-tls", harmless: "false", remedy: "give --cert-file and --key-file" },
-    Refused { name: "peer-auto-tls", harmless: "false", remedy: "give --peer-cert-file and --peer-key-file" },
     Refused { name: "auth-token", harmless: "simple", remedy: "Flotilla's own tokens are valid on every member" },
-    Refused { name: "cors", harmless: "*", remedy: "filter origins in a proxy" },
-    Refused { name: "host-whitelist", harmless: "*", remedy: "use TLS, or filter hosts in a proxy" },
-    Refused { name: "enable-grpc-gateway", harmless: "true", remedy: "the gateway is always on, under the same auth" },
-    Refused { name: "enable-v2", harmless: "false", remedy: "only version 3 of etcd's API is served" },
-    Refused { name: "proxy", harmless: "off", remedy: "any member takes any request" },
-    Refused { name: "wal-dir", harmless: "", remedy: "put --data-dir on the fast disk" },
     Refused { name: "discovery", harmless: "", remedy: NO_DISCOVERY },
     Refused { name: "discovery-endpoints", harmless: "", remedy: NO_DISCOVERY },
-    Refused { name: "discovery-proxy", harmless: "", remedy: NO_DISCOVERY },
     Refused { name: "discovery-srv", harmless: "", remedy: NO_DISCOVERY },
-    Refused { name: "discovery-srv-name", harmless: "", remedy: NO_DISCOVERY },
     Refused { name: "discovery-token", harmless: "", remedy: NO_DISCOVERY },
 ];
 
 /// Every such flag, hidden from the help.
 pub(super) fn flags() -> impl Iterator<Item = Arg> {
-    let valued = |name: &'static str| Arg::new(name).long(name).hide(true).allow_negative_numbers(true);
-    let switch = move |name| as_go_takes_booleans(valued(name).action(ArgAction::SetTrue));
-    let refused = REFUSED.iter().map(move |flag| match flag.harmless {
-        "true" | "false" => switch(flag.name),
-        _ => valued(flag.name),
-    });
+    let valued = |name: &'static str| Arg::new(name).long(name).hide(true);
+    let switches = IGNORED_SWITCHES.iter().map(move |name| valued(name).action(ArgAction::SetTrue));
     let ignored = IGNORED_VALUES.iter().map(move |name| valued(name).alias(format!("experimental-{name}")));
-    refused.chain(ignored).chain(IGNORED_SWITCHES.iter().copied().map(switch))
+    REFUSED.iter().map(move |flag| valued(flag.name)).chain(ignored).chain(switches).map(as_go_takes_it)
 }
 
-pub(super) fn is_ignored(name: &str) -> bool {
-    IGNORED_SWITCHES.contains(&name) || IGNORED_VALUES.contains(&name)
-}
-
-pub(super) fn check(name: &str, value: &str) -> anyhow::Result<()> {
-    match REFUSED.iter().find(|flag| flag.name == name) {
-        Some(flag) if !value.eq_ignore_ascii_case(flag.harmless) => {
-            bail!("--{name} is not supported as given, and ignoring it would not be safe: remove it; {}", flag.remedy)
+/// Takes these flags out of what was given, with a warning or a refusal.
+pub(super) fn sift(given: &mut Given<'_>) {
+    let mut ignored = Vec::new();
+    given.settings.retain(|name, setting| {
+        if IGNORED_SWITCHES.contains(&name.as_str()) || IGNORED_VALUES.contains(&name.as_str()) {
+            ignored.push(setting.origin.clone());
+            return false;
         }
-        _ => Ok(()),
+        let Some(flag) = REFUSED.iter().find(|flag| flag.name == name) else { return true };
+        if setting.values.iter().any(|value| !value.eq_ignore_ascii_case(flag.harmless)) {
+            let remedy = flag.remedy;
+            given
+                .report
+                .refuse(format!("--{name} is not supported, and ignoring it would not be safe: remove it; {remedy}"));
+        }
+        false
+    });
+    if !ignored.is_empty() {
+        given
+            .report
+            .notes
+            .push(format!("these settings of etcd have no meaning here, and are ignored: {}", ignored.join(", ")));
     }
 }

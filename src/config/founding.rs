@@ -2,16 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Address, urls};
+use super::{Address, are_same_listeners, urls};
 use crate::api::{ClusterId, Member, MemberId};
 use crate::engine::node::Image;
 use crate::engine::types::{Encode, Position};
+
+/// A new container's name may take this long to reach the resolver.
+const RESOLVER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// `--initial-cluster`: `NAME=URL,...`, where a name may come more than once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,15 +59,22 @@ impl Founding {
     /// The token that `--initial-cluster-token` defaults to.
     pub const TOKEN_DEFAULT: &str = "etcd-cluster";
 
-    /// Refuses flags that contradict each other.
+    /// Refuses flags that contradict each other. It may ask the resolver, which blocks.
     pub fn check(&self) -> anyhow::Result<()> {
         let Some(cluster) = &self.cluster else { return Ok(()) };
         let Some(listed) = cluster.addresses_of(&self.name) else {
             bail!("--initial-cluster has no member named {:?}: set --name to one of {:?}", self.name, cluster.0.keys());
         };
+        let deadline = Instant::now() + RESOLVER_PATIENCE;
+        let are_same = loop {
+            match are_same_listeners(&listed, &self.peer_urls) {
+                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_secs(1)),
+                answer => break answer,
+            }
+        };
         ensure!(
-            listed.iter().eq(self.peer_urls.iter().sorted()),
-            "--initial-cluster gives {:?} the URLs {}, but --initial-advertise-peer-urls is {}: they must be the same",
+            are_same.with_context(|| format!("can't resolve {}", listed.iter().chain(&self.peer_urls).join(" or ")))?,
+            "--initial-cluster gives {:?} the URLs {}, but --initial-advertise-peer-urls is {}: they must lead to the same",
             self.name,
             listed.iter().join(","),
             self.peer_urls.iter().join(","),
@@ -88,7 +99,13 @@ impl Founding {
     }
 
     pub fn member_id(&self) -> MemberId {
-        self.member(&self.name, &self.peer_urls).id
+        self.member(&self.name, &self.listed_urls()).id
+    }
+
+    /// This member's URLs as the others know them, which may be by name where it advertises an IP address.
+    pub fn listed_urls(&self) -> Vec<Address> {
+        let listed = self.cluster.as_ref().and_then(|cluster| cluster.addresses_of(&self.name));
+        listed.unwrap_or_else(|| self.peer_urls.clone())
     }
 
     /// It depends on `start`, so that nodes restored from different backups never take each other for one cluster.

@@ -35,6 +35,7 @@ pub struct Families {
     pub(super) peer_received_bytes: IntCounterVec,
     pub(super) peer_send_failures: IntCounterVec,
     pub(super) peer_round_trip: HistogramVec,
+    certificate_expiry: IntGaugeVec,
 }
 
 impl Families {
@@ -85,8 +86,17 @@ impl Families {
                 &["To"],
             ),
             peer_round_trip: histograms("etcd_network_peer_round_trip_time_seconds", "Pings to a member.", &["To"]),
+            certificate_expiry: gauges(
+                "flotilla_certificate_expiry_timestamp_seconds",
+                "When the certificates that were loaded from a file stop working.",
+                &["file"],
+            ),
             registry,
         })
+    }
+
+    pub fn set_certificate_expiry(&self, file: &str, unix_seconds: i64) {
+        self.certificate_expiry.with_label_values(&[file]).set(unix_seconds);
     }
 }
 

@@ -16,10 +16,20 @@ use futures::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 
 pub use self::native::Binding;
 use crate::engine::types::Caller;
-use crate::serve::{Service, TAB_STEP_BYTES};
+use crate::serve::{Service, TAB_STEP_BYTES, Wait};
 
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client may take nothing while others want the memory that it holds.
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(30);
 const HTTP2_PREFACE_START: &[u8; 4] = b"PRI ";
+
+/// How a connection came in.
+#[derive(Clone, Copy)]
+pub struct Entrance {
+    /// As on a metrics port.
+    pub is_for_pages_only: bool,
+    pub is_tls: bool,
+}
 
 /// Serves a connection, after any TLS handshake, until it ends. `certificate` is who that showed the client to be.
 /// A native one may instead come back with the core that it asks for, which passes that `binding` in again.
@@ -27,7 +37,7 @@ pub async fn serve<S>(
     service: Rc<Service>,
     mut stream: S,
     certificate: Caller,
-    is_for_pages_only: bool,
+    entrance: Entrance,
     binding: Option<Binding>,
 ) -> Option<(S, Binding)>
 where
@@ -41,16 +51,17 @@ where
         };
         replayed = 0;
     }
-    let (mut stream, host) = (Rationed { first, replayed, stream, service: service.clone() }, service.clone());
+    let (mut stream, host) =
+        (Rationed { first, replayed, stream, service: service.clone(), unread: None }, service.clone());
     // Boxed, so that a connection takes only the memory of its own protocol.
     let connection = match &first {
-        crate::wire::MAGIC if !is_for_pages_only => {
+        crate::wire::MAGIC if !entrance.is_for_pages_only => {
             let connection = Box::pin(native::serve(host, &mut stream, certificate, binding));
             let binding = service.scheduler().attend(connection).await.ok()??;
             return Some((stream.stream, binding));
         }
-        HTTP2_PREFACE_START if !is_for_pages_only => grpc::serve_grpc(host, stream, certificate).boxed_local(),
-        _ => gateway::serve_http(host, stream, is_for_pages_only).boxed_local(),
+        HTTP2_PREFACE_START if !entrance.is_for_pages_only => grpc::serve_grpc(host, stream, certificate).boxed_local(),
+        _ => gateway::serve_http(host, stream, entrance).boxed_local(),
     };
     service.scheduler().attend(connection).await;
     None
@@ -62,6 +73,22 @@ struct Rationed<S> {
     replayed: usize,
     stream: S,
     service: Rc<Service>,
+    /// Set while the client takes nothing.
+    unread: Option<Wait>,
+}
+
+impl<S> Rationed<S> {
+    /// A client that is only paused may catch up however late, unless it keeps memory from others.
+    fn unless_hoarding<T>(&mut self, context: &mut Context<'_>, sent: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        while sent.is_pending() {
+            ready!(self.unread.get_or_insert_with(|| self.service.sleep(UNREAD_TIMEOUT)).poll_unpin(context));
+            self.unread = None;
+            if self.service.is_memory_wanted() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+        }
+        sent
+    }
 }
 
 /// How many of the `wanted` bytes may move. With none `allowed` in this turn, the task asks for another.
@@ -75,7 +102,7 @@ fn poll_ration(context: &Context<'_>, wanted: usize, allowed: usize) -> Poll<usi
 
 impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        let Self { first, replayed, stream, service } = self.get_mut();
+        let Self { first, replayed, stream, service, .. } = self.get_mut();
         if *replayed < first.len() {
             let count = io::Read::read(&mut &first[*replayed..], buffer)?;
             *replayed += count;
@@ -90,14 +117,17 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, service, .. } = self.get_mut();
-        let turns = service.scheduler();
-        let length = ready!(poll_ration(context, bytes.len(), turns.writable_bytes()));
-        Pin::new(stream).poll_write(context, &bytes[..length]).map_ok(|count| turns.note_written(count))
+        let this = self.get_mut();
+        let length = ready!(poll_ration(context, bytes.len(), this.service.scheduler().writable_bytes()));
+        let written = Pin::new(&mut this.stream).poll_write(context, &bytes[..length]);
+        let count = ready!(this.unless_hoarding(context, written))?;
+        this.unread = None;
+        Poll::Ready(Ok(this.service.scheduler().note_written(count)))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        let flushed = Pin::new(&mut self.stream).poll_flush(context);
+        self.unless_hoarding(context, flushed)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

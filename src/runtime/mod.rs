@@ -9,6 +9,7 @@ mod peer;
 pub mod process;
 
 pub use disk::data_dir::{DataDir, MemberIdentity};
+pub use net::tls::client_tls_config;
 #[cfg(any(test, fuzzing))]
 pub use peer::fuzzing;
 pub use process::start::serve;

@@ -20,6 +20,17 @@ pub struct ServeLimits {
     pub bcrypt_cost: u32,
     /// A request that takes longer is logged.
     pub slow_request: Duration,
+    pub http: HttpAccess,
+}
+
+/// Who may use plain HTTP, which a web page can make its visitor's browser send.
+#[derive(Clone, Debug, Default)]
+pub struct HttpAccess {
+    pub is_gateway_off: bool,
+    /// The origins whose pages may read the answers. `*` is any.
+    pub origins: Vec<String>,
+    /// If not empty, a request without TLS must name one of these hosts. `*` is any.
+    pub hosts: Vec<String>,
 }
 
 impl ServeLimits {
@@ -34,6 +45,7 @@ impl ServeLimits {
             stream_budget_bytes: share(8, 4 << 30),
             bcrypt_cost: 10,
             slow_request: Duration::from_millis(300),
+            http: HttpAccess::default(),
         }
     }
 }

@@ -29,7 +29,7 @@ use futures::future::LocalBoxFuture;
 use slab::Slab;
 
 pub use claims::{Claim, is_bulky};
-pub use limits::{Permit, ServeLimits, TAB_STEP_BYTES, Tab};
+pub use limits::{HttpAccess, Permit, ServeLimits, TAB_STEP_BYTES, Tab};
 pub use pending::{Answers, BATCH_CALLS_MAX, ReplySink};
 pub use scheduler::Scheduler;
 pub use waiting::Wait;
@@ -193,6 +193,11 @@ impl Service {
 
     pub fn is_memory_short(&self) -> bool {
         self.shared.tabs.is_short()
+    }
+
+    /// True if unread replies take so much that others' may be refused.
+    pub fn is_memory_wanted(&self) -> bool {
+        self.is_memory_short() || self.shared.reply_budget.take(0, self.limits().reply_budget_bytes / 2).is_none()
     }
 
     pub fn scheduler(&self) -> &Scheduler {

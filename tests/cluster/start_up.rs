@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use flotilla::client::{Client, Config, Wait};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{Node, PATIENCE, flotilla, scratch, under_limit};
+use crate::support::{Node, PATIENCE, flotilla, scratch, under_limit, wait_until};
 
 #[test]
 fn a_data_directory_serves_one_process() {
@@ -30,12 +30,19 @@ fn a_port_in_use_is_named_and_nothing_is_founded() {
 }
 
 #[test]
-fn limits_that_are_too_low_come_with_their_remedy() {
-    for (limit, words) in [("-l 64", ["memlock", "ulimit -l"]), ("-n 40", ["open files", "ulimit -n"])] {
-        let mut node = Node::new("limited", &[]);
-        node.start_with(under_limit(limit));
-        node.expect_failure(&words);
-    }
+fn too_few_open_files_come_with_their_remedy() {
+    let mut node = Node::new("limited", &[]);
+    node.start_with(under_limit("-n 40"));
+    node.expect_failure(&["open files", "ulimit -n"]);
+}
+
+#[test]
+fn the_kernel_alone_says_how_much_locked_memory_is_needed() {
+    let mut node = Node::new("limited", &[]);
+    node.start_with(under_limit("-l 64"));
+    wait_until("it serves, or a ring is refused", || {
+        ["ready to serve", "(os error 12)): raise the limit on locked"].iter().any(|words| node.log().contains(words))
+    });
 }
 
 #[test]

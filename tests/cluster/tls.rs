@@ -12,14 +12,14 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use crate::support::pki::Authority;
 use crate::support::{Cluster, Node, PATIENCE, eventually};
 
-fn client(node: &Node, tls: Arc<ClientConfig>) -> Client {
+pub fn client(node: &Node, tls: Arc<ClientConfig>) -> Client {
     let mut config = node.client_config();
     config.tls = Some(tls);
     Client::blocking(config).unwrap()
 }
 
 /// Asks for a page on a new connection, and gives the protocol that was agreed.
-fn visit(node: &Node, tls: Arc<ClientConfig>) -> std::io::Result<Option<Vec<u8>>> {
+pub fn visit(node: &Node, tls: Arc<ClientConfig>) -> std::io::Result<Option<Vec<u8>>> {
     let socket = TcpStream::connect(node.client_address())?;
     socket.set_read_timeout(Some(PATIENCE))?;
     let mut stream = StreamOwned::new(ClientConnection::new(tls, node.client_address().ip().into()).unwrap(), socket);
@@ -72,7 +72,9 @@ fn a_client_needs_an_unrevoked_certificate_of_the_authority_for_an_allowed_host(
         visit(&node, authority.client_tls(refused.as_ref())).unwrap_err();
     }
     let mut tls = Arc::unwrap_or_clone(authority.client_tls(Some(&authority.issue("app", &["app.test"]))));
-    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    tls.alpn_protocols = vec![b"http/1.1".into(), b"h2".into()];
+    assert_eq!(visit(&node, Arc::new(tls.clone())).unwrap().unwrap(), b"h2");
+    tls.alpn_protocols = vec![b"http/1.1".into()];
     assert_eq!(visit(&node, Arc::new(tls)).unwrap().unwrap(), b"http/1.1");
 }
 
@@ -108,7 +110,7 @@ fn a_member_with_the_wrong_certificate_is_kept_out() {
     client(&cluster[0], user.clone()).put("key", "value").wait().unwrap();
     let host = cluster[2].host.to_string();
     for (identity, complaint) in [
-        (other.issue_for(&cluster[2]), "UnknownIssuer"),
+        (other.issue_for(&cluster[2]), "unable to get local issuer"),
         (authority.issue("stranger", &[&host, "127.0.0.1"]), "is not allowed"),
         (authority.issue("n2", &["127.9.9.9"]), "does not name 127.0.0.1"),
     ] {

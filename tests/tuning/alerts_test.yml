@@ -66,3 +66,9 @@ tests:
       - {series: 'process_max_fds{job="flotilla"}', values: 100x20}
     promql_expr_test:
       - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaFewDescriptors"}', value: 1}]}
+  - interval: 1m
+    input_series:
+      - {series: 'flotilla_certificate_expiry_timestamp_seconds{job="flotilla", file="soon"}', values: 1000000x20}
+      - {series: 'flotilla_certificate_expiry_timestamp_seconds{job="flotilla", file="later"}', values: 2000000x20}
+    promql_expr_test:
+      - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaCertificateExpiring"}', value: 1}]}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).parents[2] / "tuning/tune_host.py"
 SCHEDULER = "sys/block/nvme0n1/queue/scheduler"
-HUGE_PAGES = "sys/kernel/mm/transparent_hugepage/enabled"
 NETWORK_IRQ = "proc/irq/30/smp_affinity_list"
 SERVICE = "etc/systemd/system/flotilla.service.d/cores.conf"
 MANAGER = "etc/systemd/system.conf.d/flotilla.conf"
@@ -23,13 +22,12 @@ HOST = {
     **{governor(core): "powersave" for core in range(4)},
     SCHEDULER: "none [mq-deadline] kyber",
     "sys/block/sda/queue/scheduler": "none [bfq]",
-    HUGE_PAGES: "[always] madvise never",
     NETWORK_IRQ: "0-3",
     "proc/irq/31/smp_affinity_list": "2",
     "proc/irq/32/smp_affinity_list": "0-3",
 }
 # A plain file keeps the choice as written, where the kernel would list all choices again.
-RESTORED = HOST | {SCHEDULER: "mq-deadline", HUGE_PAGES: "always"}
+RESTORED = HOST | {SCHEDULER: "mq-deadline"}
 
 
 class TuneHost(unittest.TestCase):
@@ -63,7 +61,7 @@ class TuneHost(unittest.TestCase):
         files = self.files()
         self.assertIn("CPUAffinity=2\n", files.pop(SERVICE))
         self.assertEqual(files.pop(MANAGER), "[Manager]\nCPUAffinity=0-1,3")
-        changed = {governor(2): "performance", SCHEDULER: "none", HUGE_PAGES: "madvise", NETWORK_IRQ: "0-1,3"}
+        changed = {governor(2): "performance", SCHEDULER: "none", NETWORK_IRQ: "0-1,3"}
         self.assertEqual(files, HOST | changed)
 
     def test_undo_returns_to_the_state_before_the_first_apply(self) -> None:

@@ -73,3 +73,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: New connections will soon be turned away. Look for a client that leaks them.
+      - alert: FlotillaCertificateExpiring
+        expr: flotilla_certificate_expiry_timestamp_seconds{job="flotilla"} - time() < 14 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate in {{ $labels.file }} expires within two weeks. Replace the file, which needs no restart.

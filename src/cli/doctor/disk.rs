@@ -1,6 +1,6 @@
 //! The file system and the device under the data directory.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,8 +9,11 @@ use anyhow::Context;
 use bytesize::ByteSize;
 
 use super::{Finding, Kernel};
+use crate::api::Term;
 use crate::config::QUOTA_SHARE_OF_MEMORY;
-use crate::engine::storage::BLOCK_BYTES;
+use crate::engine::node::{self, Image};
+use crate::engine::storage::{BLOCK_BYTES, Files};
+use crate::runtime::disk::files::RealFiles;
 
 const TRIAL_WRITES_MAX: usize = 2000;
 const TRIAL_TIME_MAX: Duration = Duration::from_secs(3);
@@ -41,8 +44,17 @@ fn examine_nearest(kernel: &Kernel, data_dir: &Path, memory_bytes: u64) -> anyho
         ),
     ];
     findings.extend(device(kernel, rustix::fs::major(metadata.dev()), rustix::fs::minor(metadata.dev())));
-    let trial = time_durable_writes(directory).with_context(|| format!("cannot write to {directory:?} with O_DIRECT"));
-    findings.push(trial.map_or_else(|error| Finding::failed("durable write", &error), write_latency));
+    let trial = tempfile::Builder::new().prefix(".flotilla-doctor").tempdir_in(directory);
+    let trial = trial.with_context(|| format!("cannot write to {directory:?}"))?;
+    let files = &mut RealFiles::new(trial.path());
+    let can_exchange =
+        ["a", "b"].iter().try_for_each(|name| files.create_directory(name)).and_then(|()| files.exchange("a", "b"));
+    findings.push(
+        Finding::new("atomic exchange", if can_exchange.is_ok() { "works" } else { "not supported" })
+            .warn_if(can_exchange.is_err(), "--force-new-cluster and --wal-dir need it: put --data-dir on ext4 or XFS"),
+    );
+    let timed = found_store(files).and_then(|()| time_durable_writes(files, trial.path()).context("O_DIRECT fails"));
+    findings.push(timed.map_or_else(|error| Finding::failed("durable write", &error), write_latency));
     Ok(findings)
 }
 
@@ -73,10 +85,16 @@ pub(super) fn device(kernel: &Kernel, major: u32, minor: u32) -> Option<Finding>
     )
 }
 
+/// Does what a first start does.
+fn found_store(files: &mut RealFiles) -> anyhow::Result<()> {
+    node::found(files, &Image::empty(1, Vec::new()), Term(1)).context("cannot make a store")
+}
+
 /// Writes as the log does: a block at a time, direct and synchronous, over blocks that are already written.
-fn time_durable_writes(directory: &Path) -> std::io::Result<Vec<Duration>> {
-    let flags = libc::O_TMPFILE | libc::O_DIRECT | libc::O_DSYNC;
-    let file: File = OpenOptions::new().write(true).mode(0o600).custom_flags(flags).open(directory)?;
+fn time_durable_writes(files: &mut RealFiles, directory: &Path) -> std::io::Result<Vec<Duration>> {
+    files.create("segment", (TRIAL_WRITES_MAX * BLOCK_BYTES) as u64)?;
+    let flags = libc::O_DIRECT | libc::O_DSYNC;
+    let file = File::options().write(true).custom_flags(flags).open(directory.join("segment"))?;
     let mut memory = vec![0; (TRIAL_WRITES_MAX + 1) * BLOCK_BYTES];
     let aligned = memory.as_ptr().align_offset(BLOCK_BYTES);
     let blocks = &mut memory[aligned..][..TRIAL_WRITES_MAX * BLOCK_BYTES];

@@ -6,7 +6,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Finding, Kernel};
 use crate::config::QUOTA_SHARE_OF_MEMORY;
-use crate::runtime::process::preflight::{check_memlock, probe_io_uring};
+use crate::runtime::process::executor;
+use crate::runtime::process::preflight::probe_io_uring;
 
 const OPEN_FILES_ADVISED: u64 = 65_536;
 const ACCEPT_QUEUE_ADVISED: u64 = 4096;
@@ -19,8 +20,8 @@ pub(super) fn examine(kernel: &Kernel, memory_bytes: u64) -> Vec<Finding> {
     let quota = ByteSize(memory_bytes / QUOTA_SHARE_OF_MEMORY);
     let mut findings = vec![
         Finding::new("kernel", version),
-        memlock(),
         probe_io_uring()
+            .and_then(|()| executor::make(None).map(drop))
             .map_or_else(|error| Finding::failed("io_uring", &error), |()| Finding::new("io_uring", "works")),
         open_files(),
         Finding::new("cores", format!("{usable_count} usable"))
@@ -31,21 +32,11 @@ pub(super) fn examine(kernel: &Kernel, memory_bytes: u64) -> Vec<Finding> {
     findings
 }
 
-/// A node raises its soft limits to the hard ones, so only those count.
-fn hard_limit(resource: Resource, show: fn(u64) -> String) -> (u64, String) {
-    getrlimit(resource).maximum.map_or((u64::MAX, "unlimited".into()), |limit| (limit, show(limit)))
-}
-
-fn memlock() -> Finding {
-    let (_, shown) = hard_limit(Resource::Memlock, |bytes| ByteSize(bytes).to_string());
-    check_memlock()
-        .map_or_else(|error| Finding::failed("locked memory", &error), |()| Finding::new("locked memory", shown))
-}
-
+/// A node raises its soft limit to the hard one, so only that counts.
 fn open_files() -> Finding {
-    let (limit, shown) = hard_limit(Resource::Nofile, |count| count.to_string());
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let remedy = format!("each client takes one: raise ulimit -n or LimitNOFILE= to {OPEN_FILES_ADVISED}");
-    Finding::new("open files", shown).warn_if(limit < OPEN_FILES_ADVISED, remedy)
+    Finding::new("open files", limit.to_string()).warn_if(limit < OPEN_FILES_ADVISED, remedy)
 }
 
 pub(super) fn tuning(kernel: &Kernel, cores: &[usize]) -> impl Iterator<Item = Finding> + use<> {
@@ -60,14 +51,10 @@ pub(super) fn tuning(kernel: &Kernel, cores: &[usize]) -> impl Iterator<Item = F
         Finding::new("swap", if is_on { "on" } else { "off" })
             .warn_if(is_on, "a swapped page stalls a shard: turn swap off, or set MemorySwapMax=0")
     });
-    let huge_pages = kernel.setting("sys/kernel/mm/transparent_hugepage/enabled").map(|mode| {
-        Finding::new("huge pages", &mode)
-            .warn_if(mode == "always", "they keep freed memory resident: set transparent_hugepage to madvise")
-    });
     let accept_queue =
         kernel.setting("proc/sys/net/core/somaxconn").and_then(|text| text.parse().ok()).map(|length: u64| {
             let remedy = format!("clients reconnect all at once: raise net.core.somaxconn to {ACCEPT_QUEUE_ADVISED}");
             Finding::new("accept queue", length.to_string()).warn_if(length < ACCEPT_QUEUE_ADVISED, remedy)
         });
-    [governor, swap, huge_pages, accept_queue].into_iter().flatten()
+    [governor, swap, accept_queue].into_iter().flatten()
 }

@@ -16,7 +16,7 @@ use crate::config::available_memory_bytes;
 
 #[derive(Args)]
 pub struct DoctorArguments {
-    /// The data directory, or where it will be. Only a nameless temporary file is written there
+    /// The data directory, or where it will be. A temporary directory is made there, and removed
     #[arg(long, env = "ETCD_DATA_DIR", value_name = "DIR", default_value = ".")]
     data_dir: PathBuf,
 }

@@ -14,18 +14,14 @@ fn fake_kernel(files: &[(&str, &str)]) -> tempfile::TempDir {
 
 #[test]
 fn each_setting_that_is_there_is_judged() {
-    let judge = |texts: [&str; 4]| {
-        let paths = [
-            "sys/devices/system/cpu/cpu1/cpufreq/scaling_governor",
-            "proc/swaps",
-            "sys/kernel/mm/transparent_hugepage/enabled",
-            "proc/sys/net/core/somaxconn",
-        ];
+    let judge = |texts: [&str; 3]| {
+        let paths =
+            ["sys/devices/system/cpu/cpu1/cpufreq/scaling_governor", "proc/swaps", "proc/sys/net/core/somaxconn"];
         let root = fake_kernel(&Vec::from_iter(paths.into_iter().zip(texts)));
         Vec::from_iter(host::tuning(&Kernel { root: root.path() }, &[0, 1]).map(|finding| finding.verdict))
     };
-    assert_eq!(judge(["performance", "Filename", "always [madvise] never", "4096"]), [Verdict::Ok; 4]);
-    assert_eq!(judge(["powersave", "Filename\n/swap", "[always] madvise never", "128"]), [Verdict::Warn; 4]);
+    assert_eq!(judge(["performance", "Filename", "4096"]), [Verdict::Ok; 3]);
+    assert_eq!(judge(["powersave", "Filename\n/swap", "128"]), [Verdict::Warn; 3]);
     assert_eq!(host::tuning(&Kernel { root: fake_kernel(&[]).path() }, &[0]).count(), 0);
 }
 

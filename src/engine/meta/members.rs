@@ -97,8 +97,11 @@ impl Members {
     }
 }
 
-/// A scheme, a host and a port, with no path.
+/// A scheme, a host and a port, with no path. Or a Unix socket's path.
 fn is_peer_url(url: &str) -> bool {
+    if let Some(path) = url.strip_prefix("unix://").or_else(|| url.strip_prefix("unixs://")) {
+        return !path.is_empty() && url.len() <= URL_BYTES_MAX && path.bytes().all(|byte| byte.is_ascii_graphic());
+    }
     let address = url.strip_prefix("http://").or_else(|| url.strip_prefix("https://"));
     let is_host = |host: &str| {
         !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]%".contains(&byte))

@@ -14,6 +14,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::web;
+use crate::protocol::Entrance;
 use crate::protocol::etcd::inbound::CUT_SHORT;
 use crate::protocol::etcd::{HEADER_BYTES_MAX, STALL_TIMEOUT};
 use crate::serve::Service;
@@ -24,8 +25,8 @@ const READ_BYTES_MAX: usize = 16 << 10;
 /// The most that is buffered for a client before its stream of replies is paused.
 const BUFFER_BYTES_MAX: usize = 4 * HEADER_BYTES_MAX;
 
-/// Serves a connection that speaks HTTP/1.1, until it ends. With `pages_only` the gateway doesn't exist.
-pub async fn serve_http<S>(service: Rc<Service>, stream: S, pages_only: bool)
+/// Serves a connection that speaks HTTP/1.1, until it ends.
+pub async fn serve_http<S>(service: Rc<Service>, stream: S, entrance: Entrance)
 where
     S: AsyncRead + AsyncWrite + Unpin + 'static,
 {
@@ -35,7 +36,14 @@ where
         let (service, reading) = (Rc::clone(&service), BodyReading::begin(Rc::clone(&progress)));
         let (head, body) = request.into_parts();
         let body = body.into_data_stream().map_err(move |_| reading.failed()).boxed_local();
-        async move { Ok::<_, Infallible>(web::respond(&service, head, body, pages_only).await) }
+        async move {
+            Ok::<_, Infallible>(
+                match web::refuse_unlisted_host(&service.limits().http, &head).filter(|_| !entrance.is_tls) {
+                    Some(refusal) => refusal,
+                    None => web::respond(&service, head, body, entrance.is_for_pages_only).await,
+                },
+            )
+        }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     // Queuing, rather than flattening, keeps a reply's share of the budget until its bytes have left.

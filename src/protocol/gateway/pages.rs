@@ -13,7 +13,7 @@ use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::services::maintenance;
 use crate::serve::Service;
 
-const TEXT: &str = "text/plain; charset=utf-8";
+pub(super) const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const JSON: &str = "application/json";
 
@@ -40,7 +40,7 @@ pub async fn get(service: &Rc<Service>, head: &Parts) -> Page {
         None => (head.uri.path().trim_start_matches('/'), None),
     };
     match (page, check) {
-        ("version" | "metrics" | "health" | "livez" | "readyz", _) if head.method != Method::GET => {
+        ("version" | "health" | "livez" | "readyz", _) if ![Method::GET, Method::HEAD].contains(&head.method) => {
             Page::refusal(StatusCode::METHOD_NOT_ALLOWED)
         }
         ("version", None) => {
@@ -88,7 +88,8 @@ async fn health(service: &Rc<Service>, query: &Query<'_>) -> Result<(), String> 
     if !serializable && status.primary.is_none() {
         return Err("RAFT NO LEADER".into());
     }
-    probe(service, serializable).await.map_err(|error| format!("RANGE ERROR:{error}"))
+    let check = if serializable { Check::Answers } else { Check::Reads { serializable } };
+    check.run(service).await.map_err(|error| format!("RANGE ERROR:{error}"))
 }
 
 /// A read by the server itself, of which the prober learns only whether it worked.

@@ -53,7 +53,11 @@ impl Files for RealFiles {
         options.write(true).create(true).truncate(true).mode(FILE_MODE);
         let file = patiently(|| options.open(self.root.join(path)))?;
         if bytes > 0 {
-            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
+            match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+                // The file reads as zeros either way. A full disk then fails a later write instead.
+                Err(rustix::io::Errno::OPNOTSUPP) => file.set_len(bytes)?,
+                allocated => allocated?,
+            }
         }
         Ok(())
     }

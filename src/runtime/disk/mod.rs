@@ -10,6 +10,7 @@ mod reader;
 pub(super) mod release;
 pub(super) mod ring;
 pub(super) mod sealed;
+pub(super) mod wal_dir;
 
 use std::io;
 use std::path::Path;

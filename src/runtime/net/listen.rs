@@ -1,58 +1,135 @@
-//! Listening sockets. They are bound with `std`, which never shares a port, and accepted on threads of their own.
+//! Listening sockets. They never share a port, as glommio's would, and are accepted on threads of their own.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use itertools::Itertools;
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::config::Address;
+use crate::config::{Address, Place, resolve};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 16_384;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+/// On a port of both kinds, a connection takes a thread until its first byte comes.
+const SILENT_CONNECTIONS_MAX: usize = 1024;
+const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
+/// No protocol of ours begins with it.
+const TLS_HANDSHAKE_RECORD: u8 = 22;
 
+/// It takes both kinds of connection if a URL of each kind leads to it.
 pub struct Listener {
-    socket: TcpListener,
+    socket: Socket,
     pub is_tls: bool,
+    is_plain: bool,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Target {
+    Tcp(SocketAddr),
+    /// `0.0.0.0` and `[::]` both mean every address of either family, as they do in Go.
+    Everywhere(u16),
+    Unix(String),
 }
 
 /// Binds every address that each URL's host stands for. `flag` names the URLs in errors.
 pub fn bind(addresses: &[Address], flag: &str) -> anyhow::Result<Vec<Listener>> {
-    let mut listeners = Vec::new();
-    for address in addresses.iter().sorted().dedup() {
-        let resolved = address.resolve().with_context(|| format!("can't resolve {address} of {flag}"))?;
-        let (bound, errors): (Vec<_>, Vec<_>) = resolved.into_iter().unique().map(bind_one).partition_result();
+    let mut listeners = BTreeMap::new();
+    for address in addresses {
+        let targets = targets(address).with_context(|| format!("can't resolve {address} of {flag}"))?;
+        let (mut is_bound, mut errors) = (false, Vec::new());
+        for target in targets {
+            if !listeners.contains_key(&target) {
+                match bind_one(&target) {
+                    Ok(socket) => {
+                        _ = listeners.insert(target.clone(), Listener { socket, is_tls: false, is_plain: false })
+                    }
+                    Err(error) => errors.push(error),
+                }
+            }
+            if let Some(listener) = listeners.get_mut(&target) {
+                (listener.is_tls, listener.is_plain) =
+                    (listener.is_tls || address.is_tls, listener.is_plain || !address.is_tls);
+                is_bound = true;
+            }
+        }
         // `localhost` stands for ::1 even where IPv6 is off.
-        if let Some(error) = errors.into_iter().find(|error| bound.is_empty() || error.kind() == ErrorKind::AddrInUse) {
-            let remedy = match error.kind() {
-                ErrorKind::AddrInUse => "stop the program that listens there, or choose another port",
-                ErrorKind::PermissionDenied => "choose a port from 1024 up",
+        if let Some(error) = errors.into_iter().find(|error| !is_bound || error.kind() == ErrorKind::AddrInUse) {
+            let remedy = match (error.kind(), &address.place) {
+                (ErrorKind::AddrInUse, Place::Tcp { .. }) => {
+                    "stop the program that listens there, or choose another port"
+                }
+                (_, Place::Unix(_)) => "choose a short path that is free, in a directory that this user may write,",
+                (ErrorKind::PermissionDenied, _) => "choose a port from 1024 up",
                 _ => "choose an address of this machine",
             };
             return Err(anyhow!("can't listen on {address} ({error}): {remedy} with {flag}"));
         }
-        listeners.extend(bound.into_iter().map(|socket| Listener { socket, is_tls: address.is_tls }));
     }
-    Ok(listeners)
+    Ok(listeners.into_values().collect())
 }
 
-fn bind_one(address: std::net::SocketAddr) -> io::Result<TcpListener> {
-    let socket = TcpListener::bind(address)?;
-    socket2::SockRef::from(&socket).listen(BACKLOG)?;
-    Ok(socket)
+fn targets(address: &Address) -> io::Result<Vec<Target>> {
+    let target =
+        |one: SocketAddr| if one.ip().is_unspecified() { Target::Everywhere(one.port()) } else { Target::Tcp(one) };
+    Ok(match &address.place {
+        Place::Tcp { host, port } => resolve(host, *port)?.into_iter().map(target).unique().collect(),
+        Place::Unix(path) => vec![Target::Unix(path.clone())],
+    })
+}
+
+fn bind_one(target: &Target) -> io::Result<Socket> {
+    let open = |address: SockAddr| {
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        if address.domain() == Domain::IPV6 {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&address)?;
+        socket.listen(BACKLOG).map(|()| socket)
+    };
+    match target {
+        Target::Tcp(address) => open((*address).into()),
+        Target::Everywhere(port) => match open(SocketAddr::from((Ipv6Addr::UNSPECIFIED, *port)).into()) {
+            Err(error) if error.kind() != ErrorKind::AddrInUse => {
+                open(SocketAddr::from((Ipv4Addr::UNSPECIFIED, *port)).into())
+            }
+            opened => opened,
+        },
+        Target::Unix(path) => {
+            // A socket's file outlives its process. Any other file there, or a socket in use, is left alone.
+            let is_socket = std::fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+            if is_socket && UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+                std::fs::remove_file(path)?;
+            }
+            open(SockAddr::unix(path)?)
+        }
+    }
 }
 
 impl Listener {
-    /// Gives `take` each connection that `room` has a seat for, and closes the rest at once.
-    pub fn accept_forever(self, room: Arc<Room>, take: impl Fn(TcpStream, Seat) + Send + 'static) -> io::Result<()> {
+    /// Gives `take` each connection that `room` has a seat for, and whether it is TLS. It closes the rest at once.
+    pub fn accept_forever(
+        self,
+        room: Arc<Room>,
+        take: impl Fn(TcpStream, bool, Seat) + Send + Sync + 'static,
+    ) -> io::Result<()> {
+        let (take, silent) = (Arc::new(take), Room::new("silent", SILENT_CONNECTIONS_MAX));
         let accept = move || {
-            for socket in self.socket.incoming() {
-                match (socket, room.seat()) {
-                    (Ok(socket), Some(seat)) => take(socket, seat),
+            loop {
+                match (self.socket.accept(), room.seat()) {
+                    (Ok((socket, _)), Some(seat)) if self.is_tls && self.is_plain => {
+                        let take = take.clone();
+                        tell_apart(socket.into(), &silent, move |socket, is_tls| take(socket, is_tls, seat));
+                    }
+                    (Ok((socket, _)), Some(seat)) => take(socket.into(), self.is_tls, seat),
                     (Ok(_), None) => {
                         tracing::warn!(kind = room.kind, limit = room.seats, "refused a connection: too many are open");
                     }
@@ -64,6 +141,23 @@ impl Listener {
             }
         };
         std::thread::Builder::new().name("accept".into()).spawn(accept).map(drop)
+    }
+}
+
+/// Gives `take` the connection once its first byte has shown whether it is TLS.
+fn tell_apart(socket: TcpStream, silent: &Arc<Room>, take: impl FnOnce(TcpStream, bool) + Send + 'static) {
+    let Some(seat) = silent.seat() else {
+        return tracing::warn!(limit = silent.seats, "refused a connection: too many have yet to send a byte");
+    };
+    let wait = move || {
+        let mut first = [0];
+        if let Ok(1) = socket.set_read_timeout(Some(FIRST_BYTE_TIMEOUT)).and_then(|()| socket.peek(&mut first)) {
+            take(socket, first == [TLS_HANDSHAKE_RECORD]);
+        }
+        drop(seat);
+    };
+    if let Err(error) = std::thread::Builder::new().name("first-byte".into()).spawn(wait) {
+        tracing::warn!(%error, "can't start a thread for a new connection");
     }
 }
 
@@ -94,5 +188,36 @@ pub struct Seat(Arc<Room>);
 impl Drop for Seat {
     fn drop(&mut self) {
         self.0.taken.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bound(urls: &[&str]) -> anyhow::Result<Vec<Listener>> {
+        bind(&urls.iter().map(|url| url.parse().unwrap()).collect_vec(), "--urls")
+    }
+
+    #[test]
+    fn the_unspecified_address_takes_both_families_and_a_port_both_schemes() {
+        let listeners = bound(&["http://0.0.0.0:0", "https://[::]:0"]).unwrap();
+        let [Listener { socket, is_tls: true, is_plain: true }] = &listeners[..] else { panic!("one takes both") };
+        let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+        TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+        let has_ipv6 = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
+        assert_eq!(TcpStream::connect((Ipv6Addr::LOCALHOST, port)).is_ok(), has_ipv6);
+    }
+
+    #[test]
+    fn only_a_dead_socket_is_replaced() {
+        let directory = tempfile::tempdir().unwrap();
+        let [socket, file] = ["socket", "file"].map(|name| format!("unix://{}/{name}", directory.path().display()));
+        std::fs::write(directory.path().join("file"), "kept").unwrap();
+        let first = bound(&[&socket]).unwrap();
+        assert!(bound(&[&socket]).is_err() && bound(&[&file]).is_err());
+        // Another test's child process may hold a copy of the descriptor for a moment.
+        first[0].socket.shutdown(std::net::Shutdown::Both).unwrap();
+        bound(&[&socket]).unwrap();
     }
 }

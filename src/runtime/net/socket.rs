@@ -1,14 +1,19 @@
-//! A TCP connection on an executor.
+//! A connection on an executor.
+//!
+//! One over a Unix socket has TCP's types too, which only read, write and close its descriptor.
 
 use std::any::Any;
 use std::io::{self, IoSlice};
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::{AsyncRead, AsyncWrite};
 use glommio::net::AcceptedTcpStream;
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
+
+use crate::config::{Address, Place, resolve};
 
 /// A connection with or without TLS. One type for both means that each protocol is compiled once.
 pub type Stream = Box<dyn Duplex>;
@@ -17,14 +22,53 @@ pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Any {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Any> Duplex for T {}
 
+/// It blocks, for `timeout` at each address that the URL stands for.
+pub fn connect(address: &Address, timeout: Duration) -> io::Result<std::net::TcpStream> {
+    let candidates = match &address.place {
+        Place::Tcp { host, port } => resolve(host, *port)?.into_iter().map(SockAddr::from).collect(),
+        Place::Unix(path) => vec![SockAddr::unix(path)?],
+    };
+    let mut connected = Err(io::Error::other("the name has no address"));
+    for candidate in &candidates {
+        connected = connected.or_else(|_| {
+            let socket = socket2::Socket::new(candidate.domain(), Type::STREAM, None)?;
+            socket.connect_timeout(candidate, timeout).map(|()| socket.into())
+        });
+    }
+    connected
+}
+
 /// Has the kernel end the connection once the other end has taken nothing for `patience`, whether it is gone or
 /// has stopped reading.
 pub fn configure(socket: &std::net::TcpStream, patience: Duration) -> io::Result<()> {
+    keep_alive(socket, patience)?.map_or(Ok(()), |socket| socket.set_tcp_user_timeout(Some(patience)))
+}
+
+/// Has the kernel end the connection once the other end has been gone for about `patience`. One that is there and
+/// doesn't read, such as a watcher that is paused, keeps it.
+#[expect(unsafe_code, reason = "no binding names this option yet")]
+pub fn configure_for_client(socket: &std::net::TcpStream, patience: Duration) -> io::Result<()> {
+    /// `TCP_RTO_MAX_MS`. The kernel gives up after 15 resends or probes, which by default back off to two minutes.
+    const RESEND_INTERVAL_MAX: libc::c_int = 44;
+    if let Some(socket) = keep_alive(socket, patience)? {
+        let millis = (patience.as_millis() / 12) as libc::c_int;
+        let (value, bytes) = ((&raw const millis).cast(), size_of_val(&millis) as libc::socklen_t);
+        // SAFETY: `value` points to `bytes` bytes. Linux before 6.15 refuses the option, and then takes 15 minutes.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, RESEND_INTERVAL_MAX, value, bytes) };
+    }
+    Ok(())
+}
+
+/// `None` for a Unix socket, whose other end can't vanish unseen.
+fn keep_alive(socket: &std::net::TcpStream, patience: Duration) -> io::Result<Option<SockRef<'_>>> {
     let socket = SockRef::from(socket);
+    if socket.domain()? == Domain::UNIX {
+        return Ok(None);
+    }
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_user_timeout(Some(patience))?;
-    let interval = (patience / 3).max(Duration::from_secs(1));
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))
+    let interval = (patience / 4).max(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(3))?;
+    Ok(Some(socket))
 }
 
 pub struct Socket(glommio::net::TcpStream);

@@ -170,7 +170,7 @@ impl Gate {
 
     /// Runs the handshake on a thread of its own, then gives the connection to a core.
     pub fn accept(self: &Arc<Self>, socket: TcpStream, is_tls: bool, seat: Seat) {
-        let remote = socket.peer_addr().ok().map(|address| tracing::field::display(address.ip()));
+        let remote = socket.peer_addr().ok().map(|address| tracing::field::display(address.ip().to_canonical()));
         let Some(turn) = self.handshakes.seat() else {
             return tracing::warn!(remote, "refused a peer connection: too many handshakes are under way");
         };
@@ -220,7 +220,7 @@ impl Gate {
     fn check_certificate(&self, wire: &Wire, tls: Option<&Tls>, hello: &Hello) -> anyhow::Result<()> {
         let Some(certificate) = wire.admit(tls)?.filter(|_| self.checks_address) else { return Ok(()) };
         let urls = if let Hello::Link { urls, .. } = hello { &urls[..] } else { &self.listed_urls() };
-        let remote = wire.remote()?.ip().to_canonical();
+        let Some(remote) = wire.remote()?.map(|remote| remote.ip().to_canonical()) else { return Ok(()) };
         anyhow::ensure!(
             names_address(&certificate, urls, remote),
             "it does not name {remote}, which it came from: add that address, or set --peer-skip-client-san-verification"
@@ -306,10 +306,17 @@ impl Gate {
 
 /// As etcd does, lets a certificate that names no host come from anywhere. `urls` supply names for its wildcards.
 fn names_address(certificate: &Certificate, urls: &[String], remote: IpAddr) -> bool {
-    let Some(dns_names) = &certificate.dns_names else { return true };
-    let hosts = urls.iter().filter_map(|url| url.parse::<Address>().ok()).map(|address| address.host);
-    let mut names = hosts.filter(|host| certificate.is_valid_for(host)).chain(dns_names.iter().cloned());
+    let hosts = urls.iter().filter_map(|url| url.parse::<Address>().ok()).map(|address| address.host().to_owned());
+    let mut names = hosts.filter(|host| certificate.is_valid_for(host)).chain(certificate.dns_names.iter().cloned());
     let resolves_to_remote =
         |name: String| (name, 0).to_socket_addrs().is_ok_and(|mut all| all.any(|one| one.ip() == remote));
-    certificate.is_valid_for(&remote.to_string()) || names.any(resolves_to_remote)
+    // Here etcd lets a wildcard stand for several labels.
+    let has_name = |name: String| {
+        let covers = |own: &String| own.strip_prefix('*').is_some_and(|domain| name.ends_with(domain));
+        certificate.is_valid_for(&name) || certificate.dns_names.iter().any(covers)
+    };
+    certificate.names_no_host()
+        || certificate.is_valid_for(&remote.to_string())
+        || names.any(resolves_to_remote)
+        || !certificate.dns_names.is_empty() && dns_lookup::lookup_addr(&remote).is_ok_and(has_name)
 }

@@ -125,20 +125,14 @@ enum Session {
 
 impl Wire {
     pub fn dial(address: &Address, tls: Option<&Tls>) -> anyhow::Result<Self> {
-        let mut socket = Err(io::Error::other("the name has no address"));
-        for candidate in address.resolve()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&candidate, CONNECT_TIMEOUT));
-        }
-        let mut socket = TimedSocket::new(socket?)?;
+        let mut socket = TimedSocket::new(socket::connect(address, CONNECT_TIMEOUT)?)?;
         if !address.is_tls {
             return Ok(Self { socket, session: Session::Plain });
         }
-        let (tls, config) =
-            tls.and_then(|tls| Some((tls, tls.dialing()?))).context("it is https, and this member has no peer TLS")?;
-        let name = ServerName::try_from(address.host.clone())?;
+        let config = tls.context("it uses TLS, and this member has no peer TLS")?.dialing();
+        let name = ServerName::try_from(address.host().to_owned())?;
         let mut connection = ClientConnection::new(config.clone(), name.clone())?;
         connection.complete_io(&mut socket)?;
-        tls.admit(&connection)?;
         Ok(Self { socket, session: Session::Dialed(Box::new(connection), config, name) })
     }
 
@@ -150,7 +144,7 @@ impl Wire {
         Ok(Self { socket, session: Session::Accepted(Box::new(connection), config) })
     }
 
-    /// The dialer's certificate, if the operator's lists allow it.
+    /// The dialer's certificate.
     pub fn admit(&self, tls: Option<&Tls>) -> anyhow::Result<Option<Certificate>> {
         match (&self.session, tls) {
             (Session::Accepted(connection, _), Some(tls)) => tls.admit(connection),
@@ -158,8 +152,9 @@ impl Wire {
         }
     }
 
-    pub fn remote(&self) -> io::Result<SocketAddr> {
-        self.socket.socket.peer_addr()
+    /// `None` over a Unix socket.
+    pub fn remote(&self) -> io::Result<Option<SocketAddr>> {
+        Ok(socket2::SockRef::from(&self.socket.socket).peer_addr()?.as_socket())
     }
 
     pub fn say(&mut self, word: &impl Serialize) -> anyhow::Result<()> {

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
 
-use super::handshake::{Answer, Description, Hello, Refusal, Wire};
+use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, Wire};
 use crate::api::{ClusterId, Member, MemberId};
-use crate::config::{Address, Founding};
+use crate::config::{Address, Founding, are_same_listeners};
 use crate::engine::types::SHARDS_MAX;
 use crate::runtime::net::tls::Tls;
 
@@ -68,11 +68,16 @@ fn invitation(founding: &Founding, description: Description) -> anyhow::Result<O
         (1..=SHARDS_MAX).contains(&shard_count),
         "the cluster has {shard_count} shards, which this build can't run"
     );
-    let is_own = |urls: &[String]| {
-        let addresses = urls.iter().map(|url| url.parse::<Address>().ok());
-        addresses.sorted().eq(founding.peer_urls.iter().cloned().map(Some).sorted())
+    let addresses =
+        |member: &DescribedMember| member.peer_urls.iter().flat_map(|url| url.parse()).sorted().collect_vec();
+    let own_urls = [founding.peer_urls.iter().cloned().sorted().collect(), founding.listed_urls()];
+    let is_spelt_alike = |member: &&DescribedMember| own_urls[0] == addresses(member);
+    let leads_here = |member: &&DescribedMember| {
+        own_urls.iter().any(|own| are_same_listeners(own, &addresses(member)).unwrap_or(false))
     };
-    let Some(own) = members.iter().find(|member| is_own(&member.peer_urls)) else { return Ok(None) };
+    let Some(own) = members.iter().find(is_spelt_alike).or_else(|| members.iter().find(leads_here)) else {
+        return Ok(None);
+    };
     ensure!(!own.has_started, Refusal::Wiped(own.id));
     let member = MemberId(own.id);
     let members = members.into_iter().map(|member| Member {

@@ -24,7 +24,7 @@ pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientCo
         Arrival::Accepted(socket) => (socket.peer_addr().ok(), Socket::new(socket), None, None),
         Arrival::Moved(socket, session, binding) => (None, Socket::attach(socket), session, Some(binding)),
     };
-    let remote = remote.map(|address| tracing::field::display(address.ip()));
+    let remote = remote.map(|address| tracing::field::display(address.ip().to_canonical()));
     service.metrics().client_connections.inc();
     let opened = match &tls {
         Some(tls) => Box::pin(secure(&service, socket, tls, session)).await,
@@ -34,9 +34,8 @@ pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientCo
         Ok((stream, name)) => {
             let caller =
                 if client_cert_auth && !name.is_empty() { Caller::Certificate(name.into()) } else { Caller::Anonymous };
-            if let Some((stream, binding)) =
-                protocol::serve(service.clone(), stream, caller, is_for_pages_only, binding).await
-            {
+            let entrance = protocol::Entrance { is_for_pages_only, is_tls: tls.is_some() };
+            if let Some((stream, binding)) = protocol::serve(service.clone(), stream, caller, entrance, binding).await {
                 let (socket, session) = take_apart(stream);
                 let arrival = Arrival::Moved(socket.detach(), session, binding);
                 mail.send(binding.core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, seats }));

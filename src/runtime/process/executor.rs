@@ -57,9 +57,7 @@ pub fn spawn(
     letters: UnboundedReceiver<Letter>,
 ) -> std::io::Result<()> {
     let run = move || {
-        let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
-        let made = builder.preempt_timer(TIME_SLICE).ring_depth(RING_DEPTH).io_memory(0).make();
-        let made = made.map_err(|error| anyhow!("can't start executor {index}: {error}; see `flotilla doctor`"));
+        let made = make(cpu).with_context(|| format!("can't start executor {index}"));
         match made.and_then(|executor| Ok((executor, open_shards(&fleet, index)?))) {
             Ok((executor, shards)) => {
                 fleet.all_open.wait();
@@ -69,6 +67,13 @@ pub fn spawn(
         }
     };
     std::thread::Builder::new().name(format!("core-{index}")).stack_size(STACK_BYTES).spawn(run).map(drop)
+}
+
+/// An executor for this thread. The error says what to change.
+pub fn make(cpu: Option<usize>) -> anyhow::Result<glommio::LocalExecutor> {
+    let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
+    let made = builder.preempt_timer(TIME_SLICE).ring_depth(RING_DEPTH).io_memory(0).make();
+    made.map_err(|error| super::preflight::explain_io_uring(error.into()))
 }
 
 fn open_shards(fleet: &Fleet, index: usize) -> anyhow::Result<Vec<Shard>> {

@@ -3,7 +3,7 @@
 mod clients;
 pub(super) mod clock;
 mod driver;
-mod executor;
+pub(crate) mod executor;
 mod logging;
 pub(super) mod mail;
 pub mod preflight;

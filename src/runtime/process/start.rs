@@ -9,21 +9,23 @@ use itertools::Itertools;
 use super::clock::Doorbells;
 use super::executor::{self, Fleet};
 use super::mail::{Arrival, ClientConnection, Letter, Mail};
+use super::preflight::Cores;
 use super::supervisor::Supervisor;
 use super::{logging, preflight};
 use crate::api::Term;
-use crate::config::{ClusterState, Config, default_shard_count, urls};
+use crate::config::{ClusterState, Config, TlsOptions, default_shard_count, urls};
 use crate::engine::node::{Identity, Image, Node};
 use crate::metrics::Families;
 use crate::runtime::disk::data_dir::{DataDir, MemberIdentity};
+use crate::runtime::disk::wal_dir::WalDir;
 use crate::runtime::net::descriptors::Descriptors;
 use crate::runtime::net::listen::{self, Listener, Room};
 use crate::runtime::net::socket;
-use crate::runtime::net::tls::{CLIENT_PROTOCOLS, Tls};
+use crate::runtime::net::tls::{CLIENT_PROTOCOLS, METRICS_PROTOCOLS, Tls};
 use crate::runtime::peer::{self, Gate};
 use crate::serve::Shared;
 
-/// How long a client may take none of its replies, or answer no keepalive, before its connection is closed.
+/// How long a client may be gone before its connection is closed.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Runs a node until it is stopped, removed from its cluster, or fails. The process must then exit: the executors
@@ -32,20 +34,24 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     logging::start(&config.log)?;
     config.notes.iter().for_each(|note| tracing::warn!("{note}"));
-    preflight::check_memlock()?;
     preflight::probe_io_uring()?;
-    let mut cpus = preflight::choose_cores(&config.cores)?;
-    let client_tls = config.client_tls.clone().map(|options| Tls::load(options, CLIENT_PROTOCOLS)).transpose()?;
-    let peer_tls = config.peer_tls.clone().map(|options| Tls::load(options, &[])).transpose()?;
+    let Cores { numbers: mut cpus, are_own } = preflight::choose_cores(&config.cores)?;
 
     // Nothing is founded until all else that can go wrong at a first start has gone right.
     let directory = DataDir::lock(&config.data_dir)?;
+    let wal_dir = WalDir::check(directory.store(), config.wal_dir.as_deref())?;
+    let load = |options: Option<&TlsOptions>, protocols| options.map(|options| Tls::load(options.clone(), protocols));
+    let client_tls = load(config.client_tls.as_ref(), CLIENT_PROTOCOLS).transpose()?;
+    let has_secure_metrics = config.listen_metrics.iter().any(|address| address.is_tls);
+    let metrics_tls = load(config.client_tls.as_ref().filter(|_| has_secure_metrics), METRICS_PROTOCOLS).transpose()?;
+    let peer_tls = load(config.peer_tls.as_ref(), &[]).transpose()?;
     let listeners = Listeners::bind(&config)?;
     let identity =
         establish(&directory, &config, default_shard_count(cpus.len(), !config.cores.is_empty()), peer_tls.as_deref())?;
+    wal_dir.settle()?;
     let shard_count = identity.shard_count;
     // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
-    let is_pinned = shard_count > 1 || !config.cores.is_empty();
+    let is_pinned = are_own && shard_count > 1 || !config.cores.is_empty();
     cpus.drain(..cpus.len().saturating_sub(shard_count));
     let descriptors = Descriptors::plan(shard_count, cpus.len(), config.connections_max)?;
     tracing::info!(
@@ -55,6 +61,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
         cluster = %identity.cluster(),
         shards = shard_count,
         cores = ?cpus,
+        is_pinned,
         data_dir = &*config.data_dir.to_string_lossy(),
         quota_bytes = config.settings.quota_bytes,
         connections_max = descriptors.clients,
@@ -94,9 +101,9 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     // The lock must outlast the executors.
     std::mem::forget(directory);
 
-    let certificates = [&client_tls, &peer_tls].into_iter().flatten().cloned().collect();
+    let certificates = [&client_tls, &metrics_tls, &peer_tls].into_iter().flatten().cloned().collect();
     Supervisor::new(&fleet, certificates).run(&reports, || {
-        listeners.accept(&fleet, descriptors, client_tls)?;
+        listeners.accept(&fleet, descriptors, [client_tls, metrics_tls])?;
         tracing::info!(
             clients = config.listen_client.iter().join(","),
             peers = config.listen_peer.iter().join(","),
@@ -169,35 +176,31 @@ impl Listeners {
         })
     }
 
-    fn accept(self, fleet: &Fleet, descriptors: Descriptors, tls: Option<Arc<Tls>>) -> anyhow::Result<()> {
+    fn accept(self, fleet: &Fleet, descriptors: Descriptors, tls: [Option<Arc<Tls>>; 2]) -> anyhow::Result<()> {
+        let [client_tls, metrics_tls] = tls;
         let room = Room::new("peer", descriptors.peers);
         for listener in self.peers {
-            let (gate, is_tls) = (fleet.gate.clone(), listener.is_tls);
-            listener.accept_forever(room.clone(), move |socket, seat| gate.accept(socket, is_tls, seat))?;
+            let gate = fleet.gate.clone();
+            listener.accept_forever(room.clone(), move |socket, is_tls, seat| gate.accept(socket, is_tls, seat))?;
         }
         let cores: Arc<[_]> = (0..fleet.mail.core_count()).map(|_| Room::new("core", usize::MAX)).collect();
         // Probes have seats of their own, so that a node that is full of clients is not taken for dead.
-        let clients = (self.clients, Room::new("client", descriptors.clients), false);
-        for (listeners, room, is_for_pages_only) in
-            [clients, (self.metrics, Room::new("metrics", descriptors.metrics), true)]
+        let clients = (self.clients, Room::new("client", descriptors.clients), client_tls, false);
+        for (listeners, room, tls, is_for_pages_only) in
+            [clients, (self.metrics, Room::new("metrics", descriptors.metrics), metrics_tls, true)]
         {
             for listener in listeners {
                 let (mail, cores, tls) = (fleet.mail.clone(), cores.clone(), tls.clone().filter(|_| listener.is_tls));
                 assert_eq!(tls.is_some(), listener.is_tls, "the configuration has TLS for every https listener");
-                let give_to_emptiest_core = move |socket, seat| {
+                let give_to_emptiest_core = move |socket, is_tls, seat| {
+                    let tls = tls.clone().filter(|_| is_tls);
                     let core = cores.iter().position_min_by_key(|room| room.taken()).expect("there is a core");
-                    if let (Ok(()), Some(core_seat)) = (socket::configure(&socket, CLIENT_PATIENCE), cores[core].seat())
+                    if let (Ok(()), Some(core_seat)) =
+                        (socket::configure_for_client(&socket, CLIENT_PATIENCE), cores[core].seat())
                     {
                         let seats = [seat, core_seat];
-                        mail.send(
-                            core,
-                            Letter::Client(ClientConnection {
-                                arrival: Arrival::Accepted(socket),
-                                tls: tls.clone(),
-                                is_for_pages_only,
-                                seats,
-                            }),
-                        );
+                        let arrival = Arrival::Accepted(socket);
+                        mail.send(core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, seats }));
                     }
                 };
                 listener.accept_forever(room.clone(), give_to_emptiest_core).context("can't start a thread")?;

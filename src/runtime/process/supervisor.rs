@@ -117,14 +117,18 @@ impl<'a> Supervisor<'a> {
             notify(NotifyState::Ready);
         }
         if is_serving && !std::mem::replace(&mut self.has_served, true) {
-            tracing::info!("ready to serve");
+            // Scripts that wait for etcd look for these words.
+            tracing::info!("ready to serve client requests");
         }
         if let (Some(last), None) = (std::mem::replace(&mut self.primary, node.primary()), self.primary) {
             tracing::warn!(%last, "there is no primary");
         }
         if now - self.certificates_read >= TLS_REFRESH_INTERVAL {
             self.certificates_read = now;
-            self.certificates.iter().for_each(|tls| tls.refresh());
+            for tls in &self.certificates {
+                tls.refresh();
+                tls.expiries().iter().for_each(|(file, end)| self.fleet.families.set_certificate_expiry(file, *end));
+            }
         }
         if self.has_watchdog {
             let turns: Vec<_> = self.fleet.doorbells.iter().map(Doorbell::answers).collect();

@@ -166,13 +166,8 @@ impl Node {
 
     /// The status and body of a page on the metrics port.
     pub fn page(&self, path: &str) -> (u16, String) {
-        let mut socket = eventually("the metrics port is open", || TcpStream::connect((self.host, METRICS_PORT)));
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-        let mut response = String::new();
-        socket.read_to_string(&mut response).unwrap();
-        let (head, body) = response.split_once("\r\n\r\n").expect("the response has a head");
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
+        let (status, _, body) = http((self.host, METRICS_PORT).into(), &format!("GET {path}"), "", "");
+        (status, body)
     }
 
     /// The sum of the series whose name and labels start so.
@@ -181,6 +176,18 @@ impl Node {
         let lines = page.lines().filter(|line| line.starts_with(prefix));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
+}
+
+/// The status, head and body of the answer to `request`, which is a method and a path. Each header ends its line.
+pub fn http(address: SocketAddr, request: &str, headers: &str, body: &str) -> (u16, String, String) {
+    let mut socket = eventually("the port is open", || TcpStream::connect(address));
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let request = format!("{request} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
+    socket.write_all(request.as_bytes()).unwrap();
+    let mut response = String::new();
+    socket.read_to_string(&mut response).unwrap();
+    let (head, body) = response.split_once("\r\n\r\n").expect("the response has a head");
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), head.to_owned(), body.to_owned())
 }
 
 impl Drop for Node {

@@ -1,0 +1,142 @@
+//! `--wal-dir`: the store lives in another directory, and the data directory links to it.
+//!
+//! Logs and checkpoints are replaced together by one rename, so they stay on one file system. A store is always made
+//! in the data directory, and moved in three durable steps: it is copied under a draft's name, the original is swapped
+//! for a link to the final name, and the draft takes that name. A crash before the second leaves the original in
+//! force, and the next start finishes from any later point. The link keeps a start without the flag on the same data.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use rustix::fs::{CWD, RenameFlags};
+
+const STORE: &str = "flotilla-store";
+const DRAFT: &str = "flotilla-store.new";
+/// In the data directory: the link before the swap, and the original after it.
+const SWAPPED: &str = "store.moved";
+
+pub struct WalDir {
+    /// The data directory's own name for its store.
+    store: PathBuf,
+    wanted: Option<PathBuf>,
+}
+
+impl WalDir {
+    /// Finishes a move that was cut short, and refuses two directories that don't belong together. The data directory
+    /// is locked.
+    pub fn check(store: PathBuf, wanted: Option<&Path>) -> anyhow::Result<Self> {
+        let data_dir = std::path::absolute(parent(&store))?;
+        // Within the data directory it would be no other disk, unless one is mounted there.
+        let wanted =
+            wanted.map(std::path::absolute).transpose()?.filter(|path| path.exists() || !path.starts_with(&data_dir));
+        if let Ok(target) = fs::read_link(&store).map(|target| data_dir.join(target)) {
+            finish(&store, &target).with_context(|| format!("can't finish moving {store:?} to {target:?}"))?;
+            ensure!(target.exists(), "{store:?} links to {target:?}, which is missing: mount the disk of --wal-dir");
+            if let Some(wanted) = &wanted {
+                ensure!(
+                    wanted.join(STORE).canonicalize().ok() == Some(target.canonicalize()?),
+                    "the store is in {target:?}, and --wal-dir is {wanted:?}: move it there and correct the link {store:?}"
+                );
+            }
+            return Ok(Self { store, wanted: None });
+        }
+        if let Some(wanted) = &wanted {
+            ensure!(
+                !wanted.join(STORE).exists(),
+                "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
+                 --data-dir, or delete {STORE} there if the member is gone for good"
+            );
+            let created = DirBuilder::new().recursive(true).mode(0o700).create(wanted);
+            created
+                .and_then(|()| tempfile::tempfile_in(wanted))
+                .with_context(|| format!("can't use {wanted:?} as --wal-dir"))?;
+        }
+        Ok(Self { store, wanted })
+    }
+
+    /// Moves the store, which exists and is not open, unless it is where it should be.
+    pub fn settle(self) -> anyhow::Result<()> {
+        let Self { store, wanted: Some(wanted) } = self else { return Ok(()) };
+        let (draft, target, swapped) = (wanted.join(DRAFT), wanted.join(STORE), store.with_file_name(SWAPPED));
+        let moved = || {
+            remove(&draft)?;
+            copy(&store, &draft)?;
+            wanted
+                .ancestors()
+                .map_while(|directory| File::open(directory).ok())
+                .take(2)
+                .try_for_each(|file| file.sync_all())?;
+            remove(&swapped)?;
+            symlink(&target, &swapped)?;
+            rustix::fs::renameat_with(CWD, &swapped, CWD, &store, RenameFlags::EXCHANGE)?;
+            finish(&store, &target)
+        };
+        moved().with_context(|| format!("can't move {store:?} to --wal-dir {wanted:?}"))
+    }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().expect("a store is in a directory")
+}
+
+fn finish(link: &Path, target: &Path) -> io::Result<()> {
+    let (draft, original) = (target.with_file_name(DRAFT), link.with_file_name(SWAPPED));
+    if !target.exists() && draft.exists() && original.exists() {
+        File::open(parent(link))?.sync_all()?;
+        fs::rename(draft, target)?;
+    }
+    if target.exists() && original.exists() {
+        File::open(parent(target))?.sync_all()?;
+        remove(&original)?;
+    }
+    Ok(())
+}
+
+/// A link is removed, not followed.
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_dir_all(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    if from.is_dir() {
+        DirBuilder::new().mode(0o700).create(to)?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy(&from.join(&name), &to.join(name))?;
+        }
+    } else {
+        fs::copy(from, to)?;
+    }
+    File::open(to)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_that_is_cut_short_at_any_step_is_finished_by_the_next_start() {
+        for steps_done in 0..=4 {
+            let root = tempfile::tempdir().unwrap();
+            let (store, wal) = (root.path().join("data/store"), root.path().join("wal"));
+            let swapped = store.with_file_name(SWAPPED);
+            fs::create_dir_all(store.join("shards")).unwrap();
+            fs::create_dir_all(wal.join(DRAFT)).unwrap();
+            fs::write(store.join("shards/log"), "data").unwrap();
+            let steps: [&dyn Fn() -> io::Result<()>; 4] = [
+                &|| copy(&store.join("shards"), &wal.join(DRAFT).join("shards")),
+                &|| symlink(wal.join(STORE), &swapped),
+                &|| Ok(rustix::fs::renameat_with(CWD, &swapped, CWD, &store, RenameFlags::EXCHANGE)?),
+                &|| fs::rename(wal.join(DRAFT), wal.join(STORE)),
+            ];
+            steps[..steps_done].iter().for_each(|step| step().unwrap());
+            WalDir::check(store.clone(), Some(&wal)).unwrap().settle().unwrap();
+            assert_eq!(fs::read_to_string(store.join("shards/log")).unwrap(), "data");
+            assert_eq!(fs::read_link(&store).unwrap(), wal.join(STORE));
+            assert_eq!([&wal, parent(&store)].map(|directory| fs::read_dir(directory).unwrap().count()), [1, 1]);
+        }
+    }
+}
