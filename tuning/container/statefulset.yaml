@@ -67,7 +67,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: DOMAIN
               value: flotilla.$(NAMESPACE).svc
-          args:
+          command:
+            - flotilla
             - serve
             - --name=$(POD)
             - --data-dir=/var/lib/flotilla/data
