@@ -67,7 +67,7 @@ fn a_store_that_is_newer_damaged_or_incomplete_is_never_served() {
     node.stop();
     let path = node.data_dir().join("store/identity");
     let identity = fs::read_to_string(&path).unwrap();
-    for (from, to, cause) in [("flotilla 1", "flotilla 2", "newer Flotilla"), ("count\": 2", "count\": 1", "damaged")] {
+    for (from, to, cause) in [("flotilla ", "flotilla 9", "newer Flotilla"), ("count\": 2", "count\": 1", "damaged")] {
         fs::write(&path, identity.replace(from, to)).unwrap();
         node.start();
         node.expect_failure(&["store/identity", cause]);
