@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates the Rust code for the native protocol's schema. With --check, fails if the committed code is stale.
+# Regenerates the Rust and Go code for the native protocol's schema. With --check, fails if the committed code is stale.
 set -euo pipefail
 cd "$(dirname "$0")"
 
@@ -13,8 +13,12 @@ fi
 fresh=$(mktemp -d)
 trap 'rm -r "$fresh"' EXIT
 flatc --rust --gen-all -o "$fresh" flotilla.fbs
-case ${1:-} in
-    --check) diff -u generated/flotilla_generated.rs "$fresh/flotilla_generated.rs" ;;
-    "") cp "$fresh/flotilla_generated.rs" generated/ ;;
-    *) echo "usage: $0 [--check]" >&2; exit 2 ;;
-esac
+flatc --go --gen-all --gen-onefile --go-namespace schema -o "$fresh" flotilla.fbs
+gofmt -w "$fresh"
+for committed in generated/flotilla_generated.rs ../clients/go/internal/schema/flotilla_generated.go; do
+    case ${1:-} in
+        --check) diff -u "$committed" "$fresh/${committed##*/}" ;;
+        "") cp "$fresh/${committed##*/}" "$committed" ;;
+        *) echo "usage: $0 [--check]" >&2; exit 2 ;;
+    esac
+done

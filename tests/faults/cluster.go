@@ -115,13 +115,22 @@ func (c *cluster) signal(number int, signal syscall.Signal) {
 	}
 }
 
-// kill strikes all the nodes before it waits for any.
-func (c *cluster) kill(numbers ...int) {
+func (c *cluster) endpoints() (addresses []string) {
+	for _, node := range c.nodes {
+		addresses = append(addresses, node.clientAddress)
+	}
+	return addresses
+}
+
+func (c *cluster) kill(numbers ...int) { c.end(syscall.SIGKILL, numbers...) }
+
+// end strikes all the nodes before it waits for any.
+func (c *cluster) end(signal syscall.Signal, numbers ...int) {
 	var dying []*process
 	for _, number := range numbers {
 		if node := c.nodes[number]; node.process != nil {
 			node.process.doomed.Store(true)
-			c.signal(number, syscall.SIGKILL)
+			c.signal(number, signal)
 			dying, node.process = append(dying, node.process), nil
 		}
 	}

@@ -3,7 +3,7 @@ module flotilla/tests/faults
 go 1.26.8
 
 require (
-	flotilla/example v0.0.0
+	flotilla.example/flotilla v0.0.0
 	github.com/anishathalye/porcupine v1.3.1
 	github.com/prometheus/procfs v0.16.1
 	go.etcd.io/etcd/api/v3 v3.7.5
@@ -19,6 +19,7 @@ require (
 	github.com/golang/protobuf v1.5.4 // indirect
 	github.com/google/flatbuffers v25.12.19+incompatible // indirect
 	github.com/grpc-ecosystem/grpc-gateway/v2 v2.29.0 // indirect
+	github.com/zeebo/xxh3 v1.2.1 // indirect
 	go.etcd.io/etcd/client/pkg/v3 v3.7.5 // indirect
 	go.uber.org/multierr v1.11.0 // indirect
 	golang.org/x/net v0.64.0 // indirect
@@ -29,4 +30,4 @@ require (
 	google.golang.org/protobuf v1.36.11 // indirect
 )
 
-replace flotilla/example => ../clients/go
+replace flotilla.example/flotilla => ../../clients/go

@@ -1,6 +1,8 @@
 // Command faults kills, freezes and parts three real nodes while clients use them through both protocols. It checks
 // that the history is strictly serializable, that the watch on each node shows exactly that history, that the
 // replicas' hashes are equal, and that the cluster serves again once it is healed.
+//
+// Given a program after its flags, it checks that program's counting through failovers instead: see count.
 package main
 
 import (
@@ -33,7 +35,7 @@ var (
 func main() {
 	flag.Parse()
 	log.SetFlags(log.Ltime | log.Lmicroseconds | log.LUTC)
-	if *binary == "" || *duration <= 0 || *pauseMax < 0 || flag.NArg() > 0 {
+	if *binary == "" || *duration <= 0 || *pauseMax < 0 {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -63,7 +65,14 @@ func test(directory string) error {
 	if err := cluster.heal(); err != nil {
 		return err
 	}
-	r := newRun(directory, cluster)
+	if flag.NArg() > 0 {
+		err := count(ctx, cluster, flag.Args(), fail)
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	r, err := newRun(ctx, directory, cluster)
+	if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
 	for node, watch := range r.watches {
 		go func() {
 			fail(fmt.Errorf("the watch on node %d: %w", node, watch.follow(ctx, cluster.nodes[node].client)))
@@ -90,7 +99,7 @@ func test(directory string) error {
 	return nil
 }
 
-func newRun(directory string, cluster *cluster) *run {
+func newRun(ctx context.Context, directory string, cluster *cluster) (*run, error) {
 	r := &run{
 		directory: directory,
 		cluster:   cluster,
@@ -102,11 +111,18 @@ func newRun(directory string, cluster *cluster) *run {
 	for node := range r.watches {
 		r.watches[node] = newWatched()
 	}
+	protocols := []protocol{grpcProtocol{cluster}}
+	for _, exactlyOnce := range []bool{false, true} {
+		native, err := newNativeProtocol(ctx, cluster, exactlyOnce)
+		if err != nil {
+			return nil, err
+		}
+		protocols = append(protocols, native)
+	}
 	for number := range clientCount {
-		protocols := []protocol{grpcProtocol{cluster}, newNativeProtocol(cluster, false), newNativeProtocol(cluster, true)}
 		home := number / len(protocols) % nodeCount
 		random := rand.New(rand.NewPCG(*seed, uint64(number)))
 		r.clients = append(r.clients, &client{number, protocols[number%len(protocols)], home, r.watches[home], *pauseMax, random})
 	}
-	return r
+	return r, nil
 }

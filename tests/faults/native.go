@@ -3,149 +3,89 @@ package main
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
-	"net"
 	"slices"
-	"time"
 
-	"flotilla/example/native"
-	"flotilla/example/schema"
+	"flotilla.example/flotilla"
 )
 
-const nativeAttemptsMax = 4
-
-// The codes that say "not applied, try again": too many requests, no primary, and stopping.
-var passingRefusals = []uint16{31, 80, 81}
-
-type nativeConnection struct {
-	socket net.Conn
-	client *native.Client
-}
-
-// nativeProtocol serves one client. With a session, it resends a write that is in doubt, to the next node.
+// nativeProtocol is the Go client. Without exactlyOnce it has a client that stays on each node. With it, the clients
+// follow the primary and resend a write that is in doubt, and all but the first read from followers.
 type nativeProtocol struct {
-	cluster     *cluster
-	session     uint64
-	revision    int64
-	connections [nodeCount]*nativeConnection
+	exactlyOnce bool
+	clients     [nodeCount]*flotilla.Client
 }
 
-func newNativeProtocol(cluster *cluster, exactlyOnce bool) *nativeProtocol {
-	p := &nativeProtocol{cluster: cluster, revision: emptyStore.revision}
-	if exactlyOnce {
-		p.session = rand.Uint64() | 1
+func newNativeProtocol(ctx context.Context, cluster *cluster, exactlyOnce bool) (p nativeProtocol, err error) {
+	p.exactlyOnce = exactlyOnce
+	for number, node := range cluster.nodes {
+		config := flotilla.Config{Endpoints: []string{node.clientAddress}, StayOnMember: true, AtMostOnce: true}
+		if exactlyOnce {
+			config = flotilla.Config{Endpoints: cluster.endpoints(), ReadFromFollowers: number > 0}
+		}
+		config.Timeout = recoveryTimeout
+		if p.clients[number], err = flotilla.Connect(ctx, config); err != nil {
+			break
+		}
 	}
-	return p
+	return p, err
 }
 
-func (p *nativeProtocol) name() string {
-	if p.session != 0 {
+func (p nativeProtocol) name() string {
+	if p.exactlyOnce {
 		return "native, exactly-once"
 	}
 	return "native"
 }
 
-func (p *nativeProtocol) send(_ context.Context, node int, r request) (response, outcome, error) {
-	message, attempts := encodeNative(r), 1
-	if p.session != 0 && r.mayWrite() {
-		message.Once = &schema.OnceT{Session: p.session, Call: uint64(r.id), DoneBelow: uint64(r.id)}
-		attempts = nativeAttemptsMax
+func (p nativeProtocol) send(ctx context.Context, node int, r request) (response, outcome, error) {
+	timeout := attemptTimeout
+	if p.exactlyOnce {
+		timeout *= 4
 	}
-	result := refused
-	for attempt := range attempts {
-		time.Sleep(time.Duration(attempt) * pauseAfterFailure)
-		reply, latest, err := p.attempt((node+attempt)%nodeCount, message)
-		if err != nil {
-			return response{}, inDoubt, err
-		} else if latest == answered {
-			p.revision = reply.Header.Revision
-			return decodeNative(reply), answered, nil
-		} else if latest == inDoubt {
-			result, message.RetrySince = inDoubt, &p.revision
-		}
-	}
-	return response{}, result, nil
-}
-
-func (p *nativeProtocol) attempt(node int, message *schema.RequestT) (*schema.ReplyT, outcome, error) {
-	if p.connections[node] == nil {
-		if p.connections[node] = dialNative(p.cluster.nodes[node].clientAddress); p.connections[node] == nil {
-			return nil, refused, nil
-		}
-	}
-	connection := p.connections[node]
-	if err := connection.socket.SetDeadline(time.Now().Add(attemptTimeout)); err != nil {
-		return nil, refused, err
-	}
-	reply, err := connection.client.Call(message)
-	failure, isFailure := errors.AsType[*native.Failure](err)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	result, err := p.clients[node].Do(ctx, encodeNative(r))
 	switch {
 	case err == nil:
-		return reply, answered, nil
-	case !isFailure:
-		p.connections[node] = nil
-		return nil, inDoubt, connection.socket.Close()
-	case failure.OutcomeUnknown:
-		return nil, inDoubt, nil
-	case slices.Contains(passingRefusals, failure.Code):
-		return nil, refused, nil
+		return decodeNative(result, r.isLone()), answered, nil
+	case errors.Is(err, flotilla.ErrOutcomeUnknown):
+		return response{}, inDoubt, nil
+	case ctx.Err() != nil, errors.Is(err, flotilla.ErrNoPrimary):
+		return response{}, refused, nil
 	}
-	return nil, refused, err
+	return response{}, refused, err
 }
 
-// dialNative gives nil if the node doesn't answer.
-func dialNative(address string) *nativeConnection {
-	socket, err := net.DialTimeout("tcp", address, attemptTimeout)
-	if err != nil {
-		return nil
-	}
-	if socket.SetDeadline(time.Now().Add(attemptTimeout)) == nil {
-		if client, err := native.Greet(socket, rand.Uint64()); err == nil {
-			return &nativeConnection{socket, client}
-		}
-	}
-	socket.Close()
-	return nil
-}
-
-func encodeNative(r request) *schema.RequestT {
-	ops := func(steps []step) (ops []*schema.RequestT) {
+func encodeNative(r request) flotilla.Op {
+	ops := func(steps []step) (ops []flotilla.Op) {
 		for _, step := range steps {
 			key, end := step.span()
-			switch step.verb {
+			switch span := (flotilla.Span{Key: key, End: end}); step.verb {
 			case read:
-				ops = append(ops, native.RequestOf(schema.RequestBodyRangeRequest, &schema.RangeRequestT{Key: []byte(key), End: []byte(end)}))
+				ops = append(ops, flotilla.Range{Span: span})
 			case put:
-				ops = append(ops, native.RequestOf(schema.RequestBodyPut, &schema.PutT{Key: []byte(key), Value: []byte(valueOf(r.id))}))
+				ops = append(ops, flotilla.Put{Key: key, Value: []byte(valueOf(r.id))})
 			case remove:
-				ops = append(ops, native.RequestOf(schema.RequestBodyDelete, &schema.DeleteT{Key: []byte(key), End: []byte(end)}))
+				ops = append(ops, flotilla.Delete{Span: span})
 			}
 		}
 		return ops
 	}
-	txn := &schema.TxnT{Success: ops(r.then), Failure: ops(r.otherwise)}
+	txn := flotilla.Txn{Then: ops(r.then), Else: ops(r.otherwise)}
 	if r.isLone() {
-		return txn.Success[0]
+		return txn.Then[0]
 	}
 	for _, guard := range r.guards {
-		compare := &schema.CompareT{Key: []byte(keyName(guard.key)), Target: schema.CompareTargetMod, Number: guard.mod}
-		txn.Compare = append(txn.Compare, compare)
+		txn.If = append(txn.If, flotilla.Key(keyName(guard.key)).ModRevision(flotilla.Equal, guard.mod))
 	}
-	return native.RequestOf(schema.RequestBodyTxn, txn)
+	return txn
 }
 
-func decodeNative(reply *schema.ReplyT) response {
-	answer := response{revision: reply.Header.Revision, succeeded: true}
-	steps := []*schema.ReplyT{reply}
-	if txn, ok := reply.Body.Value.(*schema.TxnResultT); ok {
-		answer.succeeded, steps = txn.Succeeded, txn.Steps
-	}
-	for _, step := range steps {
-		if found, ok := step.Body.Value.(*schema.RangeResultT); ok {
-			for _, kv := range found.Kvs {
-				stamp := kv.Stamp
-				answer.reads = append(answer.reads, parsePair(kv.Key, kv.Value, stamp.CreateRevision, stamp.ModRevision, stamp.Version))
-			}
+func decodeNative(result flotilla.Result, isLone bool) response {
+	answer := response{revision: result.Header.Revision, succeeded: result.Succeeded || isLone}
+	for _, step := range slices.Concat([]flotilla.Result{result}, result.Steps) {
+		for _, kv := range step.KVs {
+			answer.reads = append(answer.reads, parsePair([]byte(kv.Key), kv.Value, kv.CreateRevision, kv.ModRevision, kv.Version))
 		}
 	}
 	return answer

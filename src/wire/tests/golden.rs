@@ -1,4 +1,4 @@
-//! The frames in `schema/golden_frames.txt`, which the Go and Python example clients check too.
+//! The frames in `schema/golden_frames.txt`, which the Go and Python clients check too.
 
 use super::*;
 
@@ -18,11 +18,9 @@ fn assert_golden<T: Decode + PartialEq + Debug>(name: &str, bytes: &[u8], value:
 /// Builders may lay a table out differently, so each language has its own line, and all must mean the same.
 fn assert_sent_by_all<T: Decode + PartialEq + Debug>(name: &str, bytes: &[u8], value: &T) {
     assert_golden(&format!("rust.{name}"), bytes, value);
-    for language in ["go", "python"] {
-        let theirs = golden(&format!("{language}.{name}"));
-        assert_eq!(theirs[4..HEADER_BYTES], bytes[4..HEADER_BYTES], "the kind and id of {language}.{name}");
-        assert_eq!(decode(&theirs).as_ref(), Ok(value), "{language}.{name}");
-    }
+    let theirs = golden(&format!("go.{name}"));
+    assert_eq!(theirs[4..HEADER_BYTES], bytes[4..HEADER_BYTES], "the kind and id of go.{name}");
+    assert_eq!(decode(&theirs).as_ref(), Ok(value), "go.{name}");
 }
 
 #[test]

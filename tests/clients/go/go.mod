@@ -1,5 +1,0 @@
-module flotilla/example
-
-go 1.24
-
-require github.com/google/flatbuffers v25.12.19+incompatible
