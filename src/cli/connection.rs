@@ -10,19 +10,20 @@ use crate::api::Secret;
 use crate::client::{Client, Config, Credentials, Endpoint};
 use crate::runtime::client_tls_config;
 
+// The load generator takes these too. A doc comment here would become the programs' description.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Connection options")]
-pub struct ConnectionOptions {
+pub struct AccessOptions {
     /// Members of the cluster, separated by commas
     #[arg(long, global = true, env = "ETCDCTL_ENDPOINTS", value_name = "HOST:PORT", value_delimiter = ',')]
     #[arg(default_value = "127.0.0.1:2379")]
     pub endpoints: Vec<String>,
     /// Log in as this user; the password is asked for if it is not given
     #[arg(long, global = true, env = "ETCDCTL_USER", hide_env_values = true, value_name = "NAME[:PASSWORD]")]
-    user: Option<String>,
+    pub user: Option<String>,
     /// The user's password; with it, the name may hold a colon
     #[arg(long, global = true, env = "ETCDCTL_PASSWORD", hide_env_values = true)]
-    password: Option<String>,
+    pub password: Option<String>,
     /// Use TLS, and trust the authorities in this PEM file
     #[arg(long, global = true, env = "ETCDCTL_CACERT", value_name = "FILE")]
     cacert: Option<PathBuf>,
@@ -32,6 +33,13 @@ pub struct ConnectionOptions {
     /// The certificate's private key
     #[arg(id = "cert_key", long = "key", global = true, env = "ETCDCTL_KEY", value_name = "FILE")]
     key: Option<PathBuf>,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Connection options")]
+pub struct ConnectionOptions {
+    #[command(flatten)]
+    pub access: AccessOptions,
     /// How long a request may take, with its connecting and its retries
     #[arg(long, global = true, env = "ETCDCTL_COMMAND_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = humantime::parse_duration)]
@@ -42,11 +50,10 @@ pub struct ConnectionOptions {
     dial_timeout: Option<Duration>,
 }
 
-impl ConnectionOptions {
+impl AccessOptions {
     /// Reads the certificates, and asks for the password if it must. Call it once.
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = Config::new(&self.endpoints)?;
-        config.timeout = self.command_timeout.saturating_add(self.dial_timeout.unwrap_or_default());
         ensure!(self.cert.is_some() == self.key.is_some(), "--cert and --key go together");
         let identity = self.cert.as_deref().zip(self.key.as_deref());
         config.tls = self.cacert.as_deref().map(|ca| client_tls_config(ca, identity)).transpose()?;
@@ -64,6 +71,15 @@ impl ConnectionOptions {
             (None, None) => (user, ask_password("Password: ")?),
         };
         Ok(Credentials { user: user.into(), password: Secret(password) })
+    }
+}
+
+impl ConnectionOptions {
+    /// As [`AccessOptions::config`], with the timeouts.
+    pub fn config(&self) -> anyhow::Result<Config> {
+        let mut config = self.access.config()?;
+        config.timeout = self.command_timeout.saturating_add(self.dial_timeout.unwrap_or_default());
+        Ok(config)
     }
 
     pub fn connect(&self) -> anyhow::Result<Client> {

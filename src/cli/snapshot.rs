@@ -1,7 +1,7 @@
 //! `flotilla snapshot`: backups, restores, and the move from etcd and back.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{BufReader, IsTerminal, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -25,7 +25,10 @@ const START_BYTES: u64 = 64;
 #[derive(Subcommand)]
 pub enum Snapshot {
     /// Saves a backup of the running cluster, at one revision
-    Save { file: PathBuf },
+    Save {
+        /// The file to write, or - for standard output
+        file: PathBuf,
+    },
     /// Checks a backup or an etcd snapshot, and says what it holds
     Status(Source),
     /// Makes the data directory of a new cluster's member from a backup or an etcd snapshot
@@ -107,7 +110,7 @@ fn progress(verb: &'static str) -> ProgressBar {
 
 fn save(connection: &ConnectionOptions, path: &Path, out: &mut Printer) -> anyhow::Result<()> {
     let client = connection.connect()?;
-    write_whole(path, |file| {
+    let download = |file: &mut dyn Write| -> anyhow::Result<()> {
         let (mut check, progress) = (TrailerCheck::default(), progress("saved"));
         for bytes in futures::executor::block_on_stream(client.backup()) {
             let bytes = bytes?;
@@ -115,8 +118,14 @@ fn save(connection: &ConnectionOptions, path: &Path, out: &mut Printer) -> anyho
             file.write_all(&bytes)?;
             progress.inc(bytes.len() as u64);
         }
-        Ok(check.finish().map(drop)?)
-    })?;
+        check.finish()?;
+        Ok(file.flush()?)
+    };
+    if path == Path::new("-") {
+        ensure!(!std::io::stdout().is_terminal(), "a backup is not text: redirect standard output, or name a file");
+        return download(&mut std::io::stdout().lock());
+    }
+    write_whole(path, |file| download(file))?;
     report(out, "Snapshot saved at", path)
 }
 

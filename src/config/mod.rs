@@ -26,6 +26,7 @@ pub use flags::{ClusterState, LogFormat, LogLevel, TlsVersion};
 pub use founding::{Founding, InitialCluster};
 pub use memory::available_memory_bytes;
 pub use security::{KeyPairFiles, SelfSigned, TlsOptions};
+pub use values::core_range;
 
 use self::flags::{CompactionMode, Flags};
 use self::report::Report;

@@ -65,7 +65,7 @@ pub(super) fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub(super) fn core_range(text: &str) -> Result<RangeInclusive<usize>, String> {
+pub fn core_range(text: &str) -> Result<RangeInclusive<usize>, String> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if first <= last && last <= CORE_MAX => Ok(first..=last),

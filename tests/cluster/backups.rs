@@ -46,6 +46,16 @@ fn a_backup_taken_under_load_restores_with_another_shard_count_to_identical_cont
 }
 
 #[test]
+fn a_backup_can_go_to_standard_output() {
+    let (node, directory) = (Node::alone(&[]), scratch());
+    node.client().put("key", "value").wait().unwrap();
+    let file = directory.path().join("backup");
+    succeeds(save("-".as_ref(), &node).current_dir(&directory).stdout(fs::File::create(&file).unwrap()));
+    assert!(succeeds(&mut snapshot::command("status", &file)).contains("keys: 1\n"));
+    assert!(!directory.path().join("-").exists());
+}
+
+#[test]
 fn after_a_bump_a_watcher_that_saw_the_lost_writes_must_list_again() {
     let (source, directory) = (Node::alone(&["--shards=2"]), scratch());
     let file = directory.path().join("backup");

@@ -205,7 +205,7 @@ fn a_cluster_is_inspected_and_changed_through_any_member() {
     let mut cluster = Cluster::start(3, &[]);
     let (follower, successor) = (&cluster[cluster.follower()], cluster[cluster.follower()].id());
     wait_until("all have published their URLs", || run(follower, "member list").matches(", started, ").count() == 3);
-    assert!(run(follower, &format!("move-leader {successor}")).ends_with(&format!(" to {successor}\n")));
+    assert!(run(follower, &format!("move-leader {}", follower.name)).ends_with(&format!(" to {successor}\n")));
     assert_eq!(run(follower, "endpoint health --cluster").matches(" is healthy: ").count(), 3);
     assert_eq!(run_json(follower, "endpoint status")[0]["Status"]["header"]["member_id"], successor.0);
     assert_eq!(run(follower, "status").matches("| follower ").count(), 2);

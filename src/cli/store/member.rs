@@ -1,12 +1,12 @@
 //! `member`, `move-leader` and `alarm`.
 
 use std::io;
-use std::num::ParseIntError;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
+use super::endpoint::known_members;
 use super::kv::Consistency;
 use crate::api::{Alarm, AlarmKind, AlarmRequest, Member, MemberId, MemberList, MemberRequest, Request};
 use crate::cli::output::{Printer, header_json};
@@ -30,25 +30,37 @@ pub enum MemberCommand {
     },
     /// Removes a member
     Remove {
-        #[arg(value_parser = parse_member)]
-        id: MemberId,
+        /// Its name, or its id in hex
+        member: String,
     },
     /// Changes a member's peer URLs
     Update {
-        #[arg(value_parser = parse_member)]
-        id: MemberId,
+        /// Its name, or its id in hex
+        member: String,
         #[arg(long, required = true, value_delimiter = ',')]
         peer_urls: Vec<String>,
     },
     /// Gives a learner its vote
     Promote {
-        #[arg(value_parser = parse_member)]
-        id: MemberId,
+        /// Its name, or its id in hex
+        member: String,
     },
 }
 
-pub fn parse_member(text: &str) -> Result<MemberId, ParseIntError> {
-    u64::from_str_radix(text, 16).map(MemberId)
+async fn find_member(client: &Client, name_or_id: &str) -> anyhow::Result<MemberId> {
+    identify(&known_members(client).await?, name_or_id)
+}
+
+/// An id that is not listed is left for the cluster to judge, since the list may be behind.
+fn identify(members: &[Member], name_or_id: &str) -> anyhow::Result<MemberId> {
+    let id = u64::from_str_radix(name_or_id, 16).ok().map(MemberId);
+    // A member that has not started has an empty name.
+    let is_meant = |member: &&Member| Some(member.id) == id || (member.name == name_or_id && !name_or_id.is_empty());
+    match Vec::from_iter(members.iter().filter(is_meant))[..] {
+        [] => id.with_context(|| format!("no member is named {name_or_id:?}; see `flotilla member list`")),
+        [member] => Ok(member.id),
+        [first, second, ..] => bail!("{name_or_id:?} could be member {} or {}", first.id, second.id),
+    }
 }
 
 fn members_json(list: &Answer<MemberList>) -> Value {
@@ -106,9 +118,18 @@ impl MemberCommand {
                 };
                 return Ok(out.show(|| members_json(&list), print)?);
             }
-            Self::Remove { id } => (MemberRequest::Remove { id }, id, "removed from"),
-            Self::Update { id, peer_urls } => (MemberRequest::Update { id, peer_urls }, id, "updated in"),
-            Self::Promote { id } => (MemberRequest::Promote { id }, id, "promoted in"),
+            Self::Remove { member } => {
+                let id = find_member(client, &member).await?;
+                (MemberRequest::Remove { id }, id, "removed from")
+            }
+            Self::Update { member, peer_urls } => {
+                let id = find_member(client, &member).await?;
+                (MemberRequest::Update { id, peer_urls }, id, "updated in")
+            }
+            Self::Promote { member } => {
+                let id = find_member(client, &member).await?;
+                (MemberRequest::Promote { id }, id, "promoted in")
+            }
         };
         let list = client.execute(request).await?;
         let line = format!("Member {:16x} {change} cluster {:16x}", id.0, list.header.cluster.0);
@@ -116,7 +137,8 @@ impl MemberCommand {
     }
 }
 
-pub async fn move_leader(client: &Client, target: MemberId, out: &mut Printer) -> anyhow::Result<()> {
+pub async fn move_leader(client: &Client, member: &str, out: &mut Printer) -> anyhow::Result<()> {
+    let target = find_member(client, member).await?;
     let before = client.status().await?.primary.unwrap_or_default();
     let header = client.call(Request::MovePrimary { target }).await?.header;
     Ok(out.done(header, format_args!("Leadership transferred from {before} to {target}"))?)
@@ -135,7 +157,7 @@ pub fn alarm_text(alarm: &Alarm) -> String {
         AlarmKind::NoSpace => "NOSPACE",
         AlarmKind::Corrupt => "CORRUPT",
     };
-    format!("memberID:{} alarm:{kind}", alarm.member.0)
+    format!("memberID:{} alarm:{kind}", alarm.member)
 }
 
 impl AlarmCommand {
@@ -150,5 +172,30 @@ impl AlarmCommand {
         let one = |alarm: &Alarm| json!({ "memberID": alarm.member.0, "alarm": alarm.kind as u8 + 1 });
         let json = || json!({ "header": header_json(header), "alarms": Value::from_iter(alarms.iter().map(one)) });
         Ok(out.show(json, |out| alarms.iter().try_for_each(|alarm| out.line(alarm_text(alarm))))?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_is_found_by_name_or_id_but_never_guessed() {
+        let members = [(0xa1, "one"), (0xb2, "a1"), (0xc3, "cafe"), (0xd4, "")].map(|(id, name)| Member {
+            id: MemberId(id),
+            name: name.into(),
+            ..Member::default()
+        });
+        let found = |text| identify(&members, text).ok().map(|id| id.0);
+        assert_eq!(["one", "b2", "cafe", "ee"].map(found), [0xa1, 0xb2, 0xc3, 0xee].map(Some));
+        assert_eq!(["a1", "", "two"].map(found), [None; 3]);
+    }
+
+    #[test]
+    fn an_alarm_names_its_member_in_hex() {
+        assert_eq!(
+            alarm_text(&Alarm { member: MemberId(0xab), kind: AlarmKind::NoSpace }),
+            "memberID:ab alarm:NOSPACE"
+        );
     }
 }

@@ -50,8 +50,8 @@ pub enum StoreCommand {
     Member(member::MemberCommand),
     /// Makes another member the primary
     MoveLeader {
-        #[arg(value_parser = member::parse_member)]
-        member: crate::api::MemberId,
+        /// Its name, or its id in hex
+        member: String,
     },
     /// Lists and disarms alarms
     #[command(subcommand)]
@@ -91,7 +91,7 @@ impl StoreCommand {
                 }
                 Self::Lease(command) => command.run(&client, out).await?,
                 Self::Member(command) => command.run(&client, out).await?,
-                Self::MoveLeader { member } => member::move_leader(&client, member, out).await?,
+                Self::MoveLeader { member } => member::move_leader(&client, &member, out).await?,
                 Self::Alarm(command) => command.run(&client, out).await?,
                 Self::Endpoint(endpoint) => endpoint.run(&client, &config, out).await?,
                 Self::Status => endpoint::status(&client, &config, out).await?,
