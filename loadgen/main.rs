@@ -1,43 +1,54 @@
 //! `flotilla-loadgen`: one tool that measures Flotilla, etcd and Valkey under the same load.
 
 mod backend;
+mod clock;
+mod cores;
+mod guard;
+mod halt;
 mod keys;
 mod options;
 mod pacer;
-mod report;
-mod run;
+mod page;
+mod recorder;
+mod results;
+mod search;
+mod session;
 mod tally;
+mod terminal;
+mod trial;
+mod usage;
 mod worker;
 mod workload;
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use crate::backend::{Gateway, Grpc, Native, Valkey};
-use crate::options::{Options, Protocol};
+use crate::options::{Protocol, Task};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    measure(Options::parse()).unwrap_or_else(|error| {
-        eprintln!("error: {}", tally::describe(&error));
-        ExitCode::FAILURE
-    })
+    match Task::from_arguments(std::env::args_os()).unwrap_or_else(|error| error.exit()).run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::say(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
 }
 
-fn measure(options: Options) -> anyhow::Result<ExitCode> {
-    options.validate()?;
-    let json = options.json;
-    let report = match options.target.protocol {
-        Protocol::Native => run::run::<Native>(options),
-        Protocol::Etcd => run::run::<Grpc>(options),
-        Protocol::Gateway => run::run::<Gateway>(options),
-        Protocol::Valkey => run::run::<Valkey>(options),
-    }?;
-    let text = if json { serde_json::to_string(&report)? } else { report.to_string() };
-    writeln!(std::io::stdout(), "{text}")?;
-    Ok(if report.ops == 0 && report.errors > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+impl Task {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Measure(plan) => match plan.options.target.protocol {
+                Protocol::Native => session::run::<Native>(*plan),
+                Protocol::Etcd => session::run::<Grpc>(*plan),
+                Protocol::Gateway => session::run::<Gateway>(*plan),
+                Protocol::Valkey => session::run::<Valkey>(*plan),
+            },
+            Self::Merge(merge) => results::merge_files(&merge.files)?.publish(&merge.output),
+            Self::Report(report) => page::write(&report),
+        }
+    }
 }

@@ -1,175 +1,141 @@
-//! What a run counts.
+//! What a run counts. Tallies add up exactly: over threads, over seconds and over generators.
 
-use std::cell::RefCell;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::fmt;
 
+use clap::ValueEnum;
 use flotilla::api::Error;
-use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
 
-const LATENCY_NS_MAX: u64 = 3600 * 1_000_000_000;
+use crate::clock::SECOND_NS;
+use crate::terminal::harmless;
 
-/// An error and its causes, safe for a terminal whatever a server put in them.
-pub fn describe(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
-    text.chars().map(|each| if each.is_control() { each.escape_default().to_string() } else { each.into() }).collect()
+const LATENCY_NS_MAX: u64 = 3600 * SECOND_NS;
+
+/// Latencies in nanoseconds, to three digits.
+pub type Histogram = hdrhistogram::Histogram<u64>;
+
+pub fn histogram() -> Histogram {
+    Histogram::new_with_max(LATENCY_NS_MAX, 3).expect("the bounds are valid")
 }
 
-pub struct Tally {
-    /// Operations that succeeded while the run was measured.
+/// What is timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Operation {
+    Get,
+    Put,
+    Insert,
+    Delete,
+    Cas,
+    ReadModifyWrite,
+    Add,
+    Txn,
+    Range,
+    Scan,
+    List,
+    Lease,
+    LeaseKeepalive,
+    Event,
+    Expiry,
+    Fill,
+}
+
+impl Operation {
+    pub const COUNT: usize = Self::Fill as usize + 1;
+
+    /// The others each belong to one workload.
+    pub fn can_be_mixed(self) -> bool {
+        !matches!(self, Self::Event | Self::Expiry | Self::Fill)
+    }
+
+    pub fn suits_valkey(self) -> bool {
+        use Operation::*;
+        matches!(self, Get | Put | Insert | Delete | ReadModifyWrite | Add | Txn | Fill)
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(self.to_possible_value().expect("every operation has a name").get_name())
+    }
+}
+
+#[derive(Clone)]
+pub struct OperationTally {
+    /// Those that succeeded while the run was measured.
     pub ops: u64,
-    /// Of those, and of the ones still in flight at the end: a stall in the last moment must show too.
-    pub latencies_ns: Histogram<u64>,
-    /// Errors count from the start, warm-up included.
     pub errors: u64,
-    /// Those of the errors that say "too many requests", after which a request may be sent again.
+    /// Of those, and of the ones still in flight at the end: a stall in the last moment must show too.
+    pub latencies: Histogram,
+}
+
+impl Default for OperationTally {
+    fn default() -> Self {
+        Self { ops: 0, errors: 0, latencies: histogram() }
+    }
+}
+
+impl OperationTally {
+    fn merge(&mut self, other: &Self) {
+        self.ops = self.ops.saturating_add(other.ops);
+        self.errors = self.errors.saturating_add(other.errors);
+        self.latencies += &other.latencies;
+    }
+}
+
+/// What is not counted by operation.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Incidents {
+    /// The errors that say "too many requests", after which a request may be sent again.
     pub refusals: u64,
     pub first_error: Option<String>,
     pub conflicts: u64,
     pub events: u64,
     pub unsent: u64,
     /// The longest time in which no operation succeeded.
-    pub stall_max: Duration,
+    pub stall_max_us: f64,
 }
 
-impl Default for Tally {
-    fn default() -> Self {
-        Self {
-            ops: 0,
-            latencies_ns: Histogram::new_with_max(LATENCY_NS_MAX, 3).expect("the bounds are valid"),
-            errors: 0,
-            refusals: 0,
-            first_error: None,
-            conflicts: 0,
-            events: 0,
-            unsent: 0,
-            stall_max: Duration::ZERO,
-        }
-    }
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub operations: BTreeMap<Operation, OperationTally>,
+    pub incidents: Incidents,
 }
 
 impl Tally {
-    pub fn record(&mut self, latency: Duration) {
-        self.latencies_ns.saturating_record(latency.as_nanos() as u64);
+    pub fn of(&mut self, operation: Operation) -> &mut OperationTally {
+        self.operations.entry(operation).or_default()
     }
 
-    pub fn fail(&mut self, error: &anyhow::Error) {
-        self.errors += 1;
-        self.refusals += u64::from(format!("{error:#}").contains(&Error::TooManyRequests.to_string()));
-        self.first_error.get_or_insert_with(|| describe(error));
+    /// One request, which did `ops` operations.
+    pub fn record(&mut self, operation: Operation, ops: u64, latency_ns: u64) {
+        let tally = self.of(operation);
+        tally.ops += ops;
+        tally.latencies.saturating_record(latency_ns);
     }
 
-    pub fn merge(&mut self, other: Self) {
-        self.ops += other.ops;
-        self.latencies_ns += other.latencies_ns;
-        self.errors += other.errors;
-        self.refusals += other.refusals;
-        self.first_error = self.first_error.take().or(other.first_error);
-        self.conflicts += other.conflicts;
-        self.events += other.events;
-        self.unsent += other.unsent;
-        self.stall_max = self.stall_max.max(other.stall_max);
-    }
-}
-
-/// What the main thread and the load threads tell each other during a run.
-#[derive(Default)]
-pub struct Control {
-    pub warmed_up: AtomicBool,
-    pub end: OnceLock<Instant>,
-    /// These two lag behind the tallies, and serve only to show progress.
-    pub ops: AtomicU64,
-    pub errors: AtomicU64,
-}
-
-/// One thread's tally, which keeps to the measured part of the run.
-pub struct Recorder {
-    control: Arc<Control>,
-    state: RefCell<State>,
-}
-
-struct State {
-    tally: Tally,
-    last_success: Instant,
-    ops_published: u64,
-}
-
-impl Recorder {
-    pub fn new(control: Arc<Control>) -> Self {
-        let state = State { tally: Tally::default(), last_success: Instant::now(), ops_published: 0 };
-        Self { control, state: RefCell::new(state) }
+    pub fn fail(&mut self, operation: Operation, error: &anyhow::Error) {
+        let text = format!("{error:#}");
+        self.of(operation).errors += 1;
+        self.incidents.refusals += u64::from(text.contains(&Error::TooManyRequests.to_string()));
+        self.incidents.first_error.get_or_insert_with(|| harmless(text));
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.control.end.get().is_some()
+    pub fn merge(&mut self, other: &Self) {
+        other.operations.iter().for_each(|(&operation, tally)| self.of(operation).merge(tally));
+        let (ours, theirs) = (&mut self.incidents, &other.incidents);
+        ours.refusals = ours.refusals.saturating_add(theirs.refusals);
+        ours.first_error = ours.first_error.take().or_else(|| theirs.first_error.clone());
+        ours.conflicts = ours.conflicts.saturating_add(theirs.conflicts);
+        ours.events = ours.events.saturating_add(theirs.events);
+        ours.unsent = ours.unsent.saturating_add(theirs.unsent);
+        ours.stall_max_us = ours.stall_max_us.max(theirs.stall_max_us);
     }
 
-    fn is_measuring(&self) -> bool {
-        self.control.warmed_up.load(Relaxed) && !self.has_ended()
-    }
-
-    pub fn succeed(&self, started: Instant, now: Instant) {
-        let state = &mut *self.state.borrow_mut();
-        let quiet = now.saturating_duration_since(std::mem::replace(&mut state.last_success, now));
-        if self.control.warmed_up.load(Relaxed) {
-            state.tally.ops += u64::from(!self.has_ended());
-            state.tally.record(now.saturating_duration_since(started));
-            state.tally.stall_max = state.tally.stall_max.max(quiet);
-        }
-    }
-
-    pub fn fail(&self, error: &anyhow::Error) {
-        self.state.borrow_mut().tally.fail(error);
-        self.control.errors.fetch_add(1, Relaxed);
-    }
-
-    pub fn count_conflict(&self) {
-        self.state.borrow_mut().tally.conflicts += u64::from(self.is_measuring());
-    }
-
-    pub fn count_event(&self) {
-        self.state.borrow_mut().tally.events += u64::from(self.is_measuring());
-    }
-
-    pub fn publish(&self) {
-        let state = &mut *self.state.borrow_mut();
-        self.control.ops.fetch_add(state.tally.ops - state.ops_published, Relaxed);
-        state.ops_published = state.tally.ops;
-    }
-
-    /// A stall that lasts until the end counts too.
-    pub fn finish(&self) -> Tally {
-        let end = self.control.end.get().expect("the run has ended");
-        let state = &mut *self.state.borrow_mut();
-        state.tally.stall_max = state.tally.stall_max.max(end.saturating_duration_since(state.last_success));
-        std::mem::take(&mut state.tally)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_warm_up_is_left_out_and_a_late_answer_adds_latency_but_no_throughput() {
-        let control = Arc::new(Control::default());
-        let recorder = Recorder::new(Arc::clone(&control));
-        let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
-        recorder.succeed(at(0), at(50));
-        control.warmed_up.store(true, Relaxed);
-        recorder.succeed(at(50), at(51));
-        control.end.set(at(52)).unwrap();
-        recorder.succeed(at(51), at(58));
-        let tally = recorder.finish();
-        assert_eq!((tally.ops, tally.latencies_ns.len(), tally.stall_max), (1, 2, Duration::from_secs(7)));
-        assert!(tally.latencies_ns.equivalent(tally.latencies_ns.max(), 7_000_000_000));
-    }
-
-    #[test]
-    fn a_servers_text_cannot_drive_the_terminal() {
-        assert_eq!(describe(&anyhow::anyhow!("a\x1b[2J\n'b'")), "a\\u{1b}[2J\\n'b'");
+    pub fn all_operations(&self) -> OperationTally {
+        let mut all = OperationTally::default();
+        self.operations.values().for_each(|tally| all.merge(tally));
+        all
     }
 }

@@ -1,30 +1,32 @@
 //! A load thread: one pinned event loop, with a task for each request in flight.
 
+use std::cell::Cell;
 use std::iter::StepBy;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
-use core_affinity::CoreId;
+use anyhow::{Context, anyhow};
 use fastrand::Rng;
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
-use tokio::sync::Barrier;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::backend::{Connection, Dialer};
-use crate::options::Kind;
+use crate::clock::{nanoseconds, now_ns};
 use crate::pacer::Pacer;
-use crate::tally::{Control, Recorder, Tally};
+use crate::recorder::{Recorder, Schedule, Slice};
+use crate::tally::Operation;
+use crate::usage::thread_busy_ns;
 use crate::workload::{Local, Workload};
 
 /// How long the requests in flight at the end may take before they count as errors.
 const DRAIN_MAX: Duration = Duration::from_secs(30);
 /// Keeps a dead server from turning a closed loop into a busy one.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(10);
-const PUBLISH_INTERVAL: Duration = Duration::from_millis(20);
 /// How many tasks run between two looks at the sockets, at most.
 const TASKS_PER_POLL: u32 = 256;
 
@@ -47,14 +49,16 @@ impl Share {
     }
 }
 
+/// A thread that is ready asks for the schedule. None gets it until all are, so that no watcher misses a write.
+pub type Readiness = anyhow::Result<oneshot::Sender<Schedule>>;
+
 pub struct LoadThread {
     pub workload: Arc<Workload>,
     pub dialer: Dialer,
-    pub control: Arc<Control>,
-    /// Passed once every thread's watchers exist, so that none misses a write.
-    pub barrier: Arc<Barrier>,
+    pub slices: UnboundedSender<Slice>,
+    pub rate: Option<usize>,
     pub share: Share,
-    pub core: CoreId,
+    pub core: usize,
 }
 
 /// What the tasks of one thread share.
@@ -63,89 +67,181 @@ struct Crew<C> {
     connections: Vec<C>,
     local: Rc<Local>,
     pacer: Option<Rc<Pacer>>,
-    task_count: usize,
+    /// For each task that has not ended, its latest request.
+    awaited: Vec<Cell<Option<Operation>>>,
 }
 
 impl LoadThread {
-    /// Tells `ready` when the load starts, or why it can't.
-    pub fn run<C: Connection>(self, ready: &mpsc::Sender<anyhow::Result<()>>) -> Option<Tally> {
-        let started = event_loop().map_err(anyhow::Error::from).and_then(|runtime| {
-            ensure!(core_affinity::set_for_current(self.core), "can't pin a thread to core {}", self.core.id);
+    /// Tells `ready` when the load can start, or why it can't. Returns the percentage of the measured time in which
+    /// the thread had work, if the kernel tells.
+    pub fn run<C: Connection>(self, ready: oneshot::Sender<Readiness>) -> anyhow::Result<Option<f64>> {
+        let assembled = crate::cores::pin([self.core]).and_then(|()| {
+            let runtime = event_loop()?;
             Ok((runtime.block_on(self.assemble::<C>())?, runtime))
         });
-        match started {
-            Ok((crew, runtime)) => ready.send(Ok(())).ok().map(|()| runtime.block_on(Rc::new(crew).supervise())),
-            Err(error) => ready.send(Err(error)).ok().and(None),
+        let (asking, schedule) = oneshot::channel();
+        match assembled {
+            Ok((crew, runtime)) => {
+                drop(ready.send(Ok(asking)));
+                runtime.block_on(async { self.drive(crew, schedule.await.context("the run was called off")?).await })
+            }
+            Err(error) => {
+                drop(ready.send(Err(error)));
+                Err(anyhow!("the thread did not start"))
+            }
         }
     }
 
     async fn assemble<C: Connection>(&self) -> anyhow::Result<Crew<C>> {
         let load = &self.workload.options.load;
         let connections = self.dialer.connect::<C>(self.share.of(load.connections)).await?;
-        let recorder = Recorder::new(Arc::clone(&self.control));
-        let local = self.workload.attach(&connections, self.share, recorder).await?;
-        self.barrier.wait().await;
-        Ok(Crew {
-            workload: Arc::clone(&self.workload),
-            connections,
-            local,
-            pacer: load.rate.map(|rate| Pacer::start(rate as f64 / self.share.count as f64)).transpose()?,
-            task_count: self.share.of(load.in_flight).len(),
-        })
+        let local = self.workload.attach(&connections, self.share, Recorder::new(self.slices.clone())).await?;
+        let awaited = vec![Cell::new(None); self.share.of(load.in_flight).len()];
+        Ok(Crew { workload: Arc::clone(&self.workload), connections, local, pacer: None, awaited })
+    }
+
+    async fn wait_until(&self, moment_ns: u64, recorder: &Recorder) {
+        self.workload.halt.wait_until(moment_ns, || recorder.tick(now_ns())).await;
+    }
+
+    async fn drive<C: Connection>(&self, mut crew: Crew<C>, schedule: Schedule) -> anyhow::Result<Option<f64>> {
+        let local = Rc::clone(&crew.local);
+        let (recorder, load) = (&local.recorder, &self.workload.options.load);
+        self.wait_until(schedule.start_ns.saturating_sub(nanoseconds(load.warm_up)), recorder).await;
+        recorder.begin(schedule, now_ns());
+        let pace = |rate| Pacer::start(rate as f64 / self.share.count as f64, schedule.end_ns);
+        crew.pacer = self.rate.map(pace).transpose()?;
+        let crew = Rc::new(crew);
+        let mut tasks = JoinSet::new();
+        for index in (0..crew.awaited.len()).take_while(|_| !self.workload.halt.is_due()) {
+            let crew = Rc::clone(&crew);
+            match (self.workload.mix.is_plain(), load.timeout) {
+                (true, None) => tasks.spawn_local(crew.work(Plain, index)),
+                (false, None) => tasks.spawn_local(crew.work(Any, index)),
+                (_, Some(limit)) => tasks.spawn_local(crew.work(Impatient(limit), index)),
+            };
+        }
+
+        self.wait_until(schedule.start_ns, recorder).await;
+        let (since_ns, busy_before_ns) = (now_ns(), thread_busy_ns());
+        self.wait_until(schedule.end_ns, recorder).await;
+        let busy_ns = thread_busy_ns().zip(busy_before_ns).map(|(after, before)| after - before);
+        let busy_percent = busy_ns.map(|busy_ns| (100.0 * busy_ns as f64 / (now_ns() - since_ns) as f64).min(100.0));
+        let end_ns = recorder.end(now_ns());
+
+        crew.pacer.iter().for_each(|pacer| pacer.stop(end_ns, crew.awaited.len()));
+        let deadline = Instant::now() + DRAIN_MAX;
+        while let Ok(Some(ended)) = timeout_at(deadline, tasks.join_next()).await {
+            ended.expect("a task neither panics nor is cancelled");
+        }
+        let unanswered = anyhow!("no answer {DRAIN_MAX:?} after the end of the run");
+        crew.awaited.iter().filter_map(Cell::get).for_each(|operation| recorder.fail(operation, &unanswered, end_ns));
+        recorder.finish(crew.pacer.as_ref().map_or(0, |pacer| pacer.unsent()));
+        self.workload.detach(&local);
+        Ok(busy_percent)
+    }
+}
+
+/// How a task makes a request. A task is as large as the largest request that it can make, and thousands of them must
+/// stay in the cache, so gets and puts have tasks of their own.
+trait Style: Copy + 'static {
+    fn request<C: Connection>(
+        self,
+        crew: &Crew<C>,
+        connection: &C,
+        operation: Operation,
+        rng: &mut Rng,
+        started_ns: u64,
+    ) -> impl Future<Output = anyhow::Result<()>>;
+}
+
+#[derive(Clone, Copy)]
+struct Plain;
+
+#[derive(Clone, Copy)]
+struct Any;
+
+#[derive(Clone, Copy)]
+struct Impatient(Duration);
+
+impl Style for Plain {
+    #[inline]
+    fn request<C: Connection>(
+        self,
+        crew: &Crew<C>,
+        connection: &C,
+        operation: Operation,
+        rng: &mut Rng,
+        _: u64,
+    ) -> impl Future<Output = anyhow::Result<()>> {
+        crew.workload.get_or_put(operation, connection, &crew.local, rng)
+    }
+}
+
+impl Style for Any {
+    fn request<C: Connection>(
+        self,
+        crew: &Crew<C>,
+        connection: &C,
+        operation: Operation,
+        rng: &mut Rng,
+        started_ns: u64,
+    ) -> impl Future<Output = anyhow::Result<()>> {
+        crew.workload.perform(operation, connection, &crew.local, rng, started_ns)
+    }
+}
+
+impl Style for Impatient {
+    async fn request<C: Connection>(
+        self,
+        crew: &Crew<C>,
+        connection: &C,
+        operation: Operation,
+        rng: &mut Rng,
+        started_ns: u64,
+    ) -> anyhow::Result<()> {
+        let outcome = timeout(self.0, Any.request(crew, connection, operation, rng, started_ns)).await;
+        outcome.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", self.0)))
     }
 }
 
 impl<C: Connection> Crew<C> {
-    async fn supervise(self: Rc<Self>) -> Tally {
-        let recorder = &self.local.recorder;
-        let mut tasks = JoinSet::new();
-        for index in 0..self.task_count {
-            tasks.spawn_local(Rc::clone(&self).work(index));
+    async fn work(self: Rc<Self>, style: impl Style, index: usize) {
+        let mut rng = Rng::new();
+        let mut turn = index % self.connections.len();
+        let mut started_ns = now_ns();
+        while !self.local.recorder.has_ended() {
+            if let Some(pacer) = &self.pacer {
+                let Some(due_ns) = pacer.next().await else { break };
+                started_ns = due_ns;
+            }
+            let operation = self.workload.mix.pick(&mut rng);
+            self.awaited[index].set(Some(operation));
+            let outcome = style.request(&self, &self.connections[turn], operation, &mut rng, started_ns).await;
+            let ended_ns = now_ns();
+            if let Err(error) = outcome {
+                self.local.recorder.fail(operation, &error, ended_ns);
+                Box::pin(sleep(PAUSE_AFTER_ERROR)).await;
+                started_ns = now_ns();
+            } else {
+                // Events are recorded by the watchers.
+                if operation != Operation::Event {
+                    self.local.recorder.succeed(operation, started_ns, ended_ns);
+                }
+                started_ns = ended_ns;
+            }
+            turn = self.next_turn(turn, index);
         }
-        while !recorder.has_ended() {
-            sleep(PUBLISH_INTERVAL).await;
-            recorder.publish();
-        }
-        let deadline = Instant::now() + DRAIN_MAX;
-        let unsent = self.pacer.as_ref().map_or(0, |pacer| pacer.stop());
-        while let Ok(Some(ended)) = timeout_at(deadline.into(), tasks.join_next()).await {
-            ended.expect("a task neither panics nor is cancelled");
-        }
-        let unanswered = anyhow!("no answer {DRAIN_MAX:?} after the end of the run");
-        (0..tasks.len()).for_each(|_| recorder.fail(&unanswered));
-        Tally { unsent, ..recorder.finish() }
+        self.awaited[index].set(None);
     }
 
-    async fn work(self: Rc<Self>, index: usize) {
-        let Self { workload, connections, local, .. } = &*self;
-        let mut rng = Rng::new();
-        let mut turn = index % connections.len();
-        // With more connections than tasks, each task visits several in turn.
-        let stride = if connections.len() > self.task_count { self.task_count } else { 0 };
-        let mut started = Instant::now();
-        while !local.recorder.has_ended() {
-            if let Some(pacer) = &self.pacer {
-                let Some(due) = pacer.next().await else { return };
-                started = due;
-            }
-            let connection = &connections[turn];
-            let outcome = match workload.options.load.timeout {
-                None => workload.step(connection, local, &mut rng, started).await,
-                Some(limit) => Box::pin(timeout(limit, workload.step(connection, local, &mut rng, started)))
-                    .await
-                    .unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}"))),
-            };
-            if let Err(error) = &outcome {
-                local.recorder.fail(error);
-                sleep(PAUSE_AFTER_ERROR).await;
-            }
-            let now = Instant::now();
-            // In the watch workload the operations are the events, which the watchers record.
-            if outcome.is_ok() && workload.options.workload != Kind::Watch {
-                local.recorder.succeed(started, now);
-            }
-            started = now;
-            turn = if turn + stride < connections.len() { turn + stride } else { index };
+    /// With more connections than tasks, each task visits several in turn.
+    #[inline]
+    fn next_turn(&self, turn: usize, index: usize) -> usize {
+        match self.connections.len() {
+            count if count <= self.awaited.len() => turn,
+            count if turn + self.awaited.len() < count => turn + self.awaited.len(),
+            _ => index,
         }
     }
 }

@@ -12,7 +12,7 @@ from time import monotonic
 
 import psutil
 
-from . import charts, results, tables
+from . import reports, results, tables
 from .row import Group, Row
 from .rows import GROUPS, SELECTIONS
 from .runner import Runner
@@ -60,7 +60,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--etcd", type=path, metavar="FILE", help="use this etcd")
     add("--valkey", type=path, metavar="FILE", help="use this valkey-server")
     add("--out", type=path, metavar="DIR", help="keep the results and the document here, not in docs/")
-    add("--chart-format", choices=["svg", "png"], default="svg")
     add("--without-peers", action="store_true", help="measure Flotilla alone, and save nothing")
     add("--smoke", action="store_true", help="check that the rows work, at tiny sizes, into target/bench/smoke")
     add("--install", action="store_true", help="only build and install the programs")
@@ -88,11 +87,11 @@ def describe_versions(tools: Tools, rows: list[Row]) -> str:
     return ", ".join(versions)
 
 
-def render(out: Path, saved: Path, chart_format: str) -> None:
+def render(out: Path, saved: Path) -> None:
     known = {row.name for row in SELECTIONS["everything"]}
     measured = {name: result for name, result in results.load(saved).items() if name in known}
     blocks = {group.name: tables.table(group, measured) for group in GROUPS}
-    blocks |= charts.draw_all(measured, saved.parent, chart_format) | {"conditions": tables.conditions(measured)}
+    blocks |= reports.blocks(saved.parent) | {"conditions": tables.conditions(measured)}
     out.mkdir(parents=True, exist_ok=True)
     tables.rewrite_blocks(DOCUMENT, out / DOCUMENT.name, blocks)
 
@@ -117,6 +116,7 @@ def measure(settings: Settings, rows: list[Row], saved: Path | None) -> list[str
                 failed.append(row.name)
             if saved and result.samples:
                 results.save(saved, row.name, result)
+                reports.draw(settings.tools, row, result, saved.parent)
     finally:
         runner.close()
     return failed
@@ -151,7 +151,7 @@ def main() -> int:
         failed = measure(settings, rows, None if arguments.without_peers else saved)
     finally:
         if not arguments.without_peers:
-            render(out, saved, arguments.chart_format)
+            render(out, saved)
     if failed:
         print("failed:", *failed)
     return 1 if failed else 0

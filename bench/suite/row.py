@@ -46,7 +46,7 @@ class Row:
     figures: Sequence[Figure]
     sides: Sequence[Side]
     flags: Flags = field(default_factory=dict)
-    measure: Callable[[Trial], Sample | list[Sample]] = Trial.load
+    measure: Callable[[Trial], Sample] = Trial.load
     filled: bool = False
     """The keys are written first, once for each cluster."""
     spoils: bool = False

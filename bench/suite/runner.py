@@ -4,6 +4,7 @@ from collections.abc import Collection
 from statistics import median
 from time import monotonic, sleep
 
+from . import reports
 from .cluster import Cluster, Server
 from .results import Result
 from .row import Row, Side
@@ -31,6 +32,7 @@ class Runner:
 
     def run(self, row: Row) -> Result:
         self.close(keep=[self._key(row, side) for side in row.sides])
+        reports.clear(row)
         result = Result()
         for run in range(row.runs or self._settings.runs):
             for side in row.sides:
@@ -42,8 +44,8 @@ class Runner:
                 ):
                     continue
                 try:
-                    samples = self._measure(row, side, result)
-                    result.samples.setdefault(side.label, []).extend(samples)
+                    sample = self._measure(row, side, run, result)
+                    result.samples.setdefault(side.label, []).append(sample)
                 except Exception as error:  # Whatever went wrong, the other sides and rows can still be measured.
                     result.failures[side.label] = str(error) if isinstance(error, BenchError) else repr(error)
                     result.samples.pop(side.label, None)
@@ -62,7 +64,7 @@ class Runner:
         if cluster := self._clusters.pop(key, None):
             cluster.close()
 
-    def _measure(self, row: Row, side: Side, so_far: Result) -> list[Sample]:
+    def _measure(self, row: Row, side: Side, run: int, so_far: Result) -> Sample:
         key = self._key(row, side)
         if key not in self._clusters:
             self._clusters[key] = Cluster(self._settings.tools, side.server)
@@ -82,10 +84,10 @@ class Runner:
             cluster.filled = True
             cluster.note_compacted()
         self._settle()
-        measured = row.measure(trial)
+        measured = row.measure(trial.but({"label": side.label, "output": str(reports.path(row, side, run))}))
         if not row.spoils:
             cluster.trim_history()
-        return measured if isinstance(measured, list) else [measured]
+        return measured
 
     def _settle(self) -> None:
         """Waits for the work that earlier runs left behind, such as a checkpoint or a garbage collection."""

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import sleep
 
@@ -12,7 +13,8 @@ from .node import Node
 from .tools import COMMAND_SECONDS_MAX, ENVIRONMENT, BenchError, Tools, output_of
 
 Flags = Mapping[str, str | int | bool]
-"""The load generator's options, and `workload`. With `stay`, the load goes to the followers."""
+"""The load generator's options, and `workload`. With `rates` it sweeps, and with `stay` the load goes to the
+followers."""
 
 Sample = dict[str, float]
 """What one run measured, by metric."""
@@ -25,6 +27,17 @@ DEFAULTS: Flags = {
     "connections": 8,
     "in-flight": 512,
 }
+SUSTAINED = {"connections", "in-flight", "warm-up"}
+# The generator refuses an option that it would ignore. By workload, these are such, of those that all rows set.
+IGNORED = {
+    "put": {"no-fill"},
+    "fill": {*SUSTAINED, "duration"},
+    "delete": {*SUSTAINED, "duration"},
+    "lease": {"keys", "prefix", "value-size"},
+    "lease-keepalive": {"keys", "prefix", "value-size"},
+    "lease-expiry": {*SUSTAINED, "keys"},
+}
+WRITE_ONLY_TO_FILL = {"get", "range", "delete"}
 SMOKE_MAXIMA = {
     "keys": 1000,
     "connections": 40,
@@ -90,27 +103,34 @@ class Trial:
 
     def fill(self) -> None:
         protocol = {"Flotilla": "native", "etcd": "etcd", "Valkey": "valkey"}[self.cluster.server.product]
-        data = {name: self.flags[name] for name in DEFAULTS}
+        data = {name: self.flags[name] for name in [*DEFAULTS, "size-limit"] if name in self.flags}
         Trial(self.settings, self.cluster, {**data, "workload": "fill", "protocol": protocol}, self.targets).load()
 
     def load_during(self, action: Callable[[], object], after_seconds: float = 0.2) -> Sample:
         """Runs the load from just before the action until just after it."""
         command = self._command({"duration": f"{2 * COMMAND_SECONDS_MAX}s"})
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=ENVIRONMENT) as process:
+        with (
+            subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=ENVIRONMENT) as process,
+            ThreadPoolExecutor() as readers,
+        ):
             try:
                 assert process.stderr is not None
-                said = process.stderr.readline()
-                if not said.startswith("measuring"):
-                    raise BenchError(f"the load generator failed: {said.strip()}")
+                said = ""
+                while not (line := process.stderr.readline()).startswith("measuring"):
+                    said += line
+                    if not line:
+                        raise BenchError(f"the load generator failed: {said.strip()}")
+                # A long run's progress would fill the pipe.
+                output = readers.submit(process.communicate)
                 action()
                 sleep(after_seconds)
                 process.send_signal(signal.SIGINT)
-                report, said = process.communicate(timeout=60)
+                report, said = output.result(timeout=60)
             finally:
                 process.kill()
         if process.returncode != 0:
-            raise BenchError(f"the load generator failed: {report or said[-1000:]}")
+            raise BenchError(f"the load generator failed: {said[-1000:]}")
         return _parse(report)
 
     def _command(self, more: Flags) -> list[str]:
@@ -118,7 +138,11 @@ class Trial:
         flags["endpoints"] = ",".join(node.address for node in self.targets)
         if self.settings.load_cores:
             flags["cores"] = self.settings.load_cores
-        return [str(self.settings.tools.loadgen), *spelled(flags)]
+        ignored = IGNORED.get(str(flags["workload"]), set())
+        if flags.get("no-fill") and flags["workload"] in WRITE_ONLY_TO_FILL:
+            ignored = ignored | {"value-size"}
+        heeded = {name: value for name, value in flags.items() if name not in ignored}
+        return [str(self.settings.tools.loadgen), *(["sweep"] if "rates" in flags else []), *spelled(heeded)]
 
 
 def _parse(text: str) -> Sample:
@@ -128,5 +152,4 @@ def _parse(text: str) -> Sample:
     if report["errors"]:
         print(f"  {report['errors']} errors, the first: {report['first_error']}", flush=True)
     sample = {name: value for name, value in report.items() if isinstance(value, int | float)}
-    sample |= {f"percentile_{percentile:g}": value for percentile, value in report["percentiles_us"]}
     return {name: round(value, 3) for name, value in sample.items()}

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use flotilla::client::Endpoint;
+use anyhow::{Context, anyhow};
+use flotilla::client::{Config, Endpoint};
 use futures::future::Either;
 use futures::{StreamExt, TryStreamExt, stream};
 use futures_rustls::TlsConnector;
@@ -27,31 +27,29 @@ pub type Socket = Compat<Either<Compat<TcpStream>, TlsStream<Compat<TcpStream>>>
 
 #[derive(Clone)]
 pub struct Dialer {
-    pub target: Target,
-    pub endpoints: Vec<Endpoint>,
-    pub tls: Option<Arc<ClientConfig>>,
+    /// Where the primary had to be looked for, it is the first of the endpoints.
+    pub config: Config,
+    pub stay: bool,
 }
 
 impl Dialer {
     /// Unless the load is to stay where it is sent, every protocol gets its best case: the primary.
-    pub async fn new<C: Connection>(target: &Target) -> anyhow::Result<Self> {
-        let identity = target.cert.as_deref().zip(target.key.as_deref());
-        let tls = target.cacert.as_deref().map(|ca| flotilla::runtime::client_tls_config(ca, identity)).transpose()?;
-        let in_the_clear = tls.is_none() && target.endpoints.iter().any(|endpoint| endpoint.requires_tls);
-        ensure!(!in_the_clear, "an https:// endpoint needs --cacert");
-        let mut dialer = Self { target: target.clone(), endpoints: target.endpoints.clone(), tls };
-        if !target.stay && !C::FINDS_PRIMARY && dialer.endpoints.len() > 1 {
-            dialer.endpoints = vec![dialer.find_primary::<C>().await?];
+    pub async fn new<C: Connection>(target: &Target, mut config: Config) -> anyhow::Result<Self> {
+        (config.exactly_once, config.follow_primary) = (!target.no_exactly_once, !target.stay);
+        let mut dialer = Self { config, stay: target.stay };
+        if !target.stay && !C::FINDS_PRIMARY && dialer.config.endpoints.len() > 1 {
+            let primary = dialer.find_primary::<C>().await?;
+            dialer.config.endpoints.rotate_left(primary);
         }
         Ok(dialer)
     }
 
-    async fn find_primary<C: Connection>(&self) -> anyhow::Result<Endpoint> {
+    async fn find_primary<C: Connection>(&self) -> anyhow::Result<usize> {
         let mut failure = anyhow!("none of the endpoints is the primary; name it too, or pass --stay");
-        for (number, endpoint) in self.endpoints.iter().enumerate() {
-            match async { self.open::<C>(number).await?.is_primary().await }.await {
-                Ok(true) => return Ok(endpoint.clone()),
-                Ok(false) => {}
+        for number in 0..self.config.endpoints.len() {
+            match async { timeout(DIAL_TIMEOUT, self.open::<C>(number).await?.status()).await? }.await {
+                Ok(status) if status.is_primary => return Ok(number),
+                Ok(_) => {}
                 Err(error) => failure = error,
             }
         }
@@ -64,11 +62,17 @@ impl Dialer {
     }
 
     pub async fn connect<C: Connection>(&self, numbers: impl Iterator<Item = usize>) -> anyhow::Result<Vec<C>> {
-        stream::iter(numbers).map(|number| self.open(number)).buffered(DIALS_IN_FLIGHT).try_collect().await
+        let open = |number| self.open(if self.stay || C::FINDS_PRIMARY { number } else { 0 });
+        stream::iter(numbers).map(open).buffered(DIALS_IN_FLIGHT).try_collect().await
     }
 
     pub fn endpoint(&self, number: usize) -> &Endpoint {
-        &self.endpoints[number % self.endpoints.len()]
+        &self.config.endpoints[number % self.config.endpoints.len()]
+    }
+
+    /// Where to dial when endpoint `number` can't be reached.
+    pub fn after(&self, number: usize) -> usize {
+        number + usize::from(!self.stay)
     }
 
     /// `HOST:PORT`, with no scheme.
@@ -78,7 +82,7 @@ impl Dialer {
 
     /// The user and the password.
     pub fn credentials(&self) -> Option<(String, String)> {
-        self.target.user.clone().zip(self.target.password.clone())
+        self.config.credentials.clone().map(|credentials| (credentials.user, credentials.password.0))
     }
 
     /// `application` is the protocol's name in TLS negotiation.
@@ -86,7 +90,7 @@ impl Dialer {
         let endpoint = self.endpoint(number);
         let socket = timeout(DIAL_TIMEOUT, TcpStream::connect((&*endpoint.host, endpoint.port))).await??;
         socket.set_nodelay(true)?;
-        let Some(tls) = &self.tls else { return Ok(Either::Left(socket.compat()).compat()) };
+        let Some(tls) = &self.config.tls else { return Ok(Either::Left(socket.compat()).compat()) };
         let mut tls = ClientConfig::clone(tls);
         tls.alpn_protocols = application.into_iter().map(<[u8]>::to_vec).collect();
         let name = endpoint.host.clone().try_into()?;

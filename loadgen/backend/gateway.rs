@@ -1,8 +1,9 @@
 //! etcd's JSON gateway.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::BufRead;
-use std::time::Instant;
+use std::num::ParseIntError;
+use std::str::FromStr;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -16,12 +17,13 @@ use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use super::{Change, Connection, Dialer, Observer, Page, PageRequest, Swap};
+use super::{Change, Connection, Dialer, EtcdStatus, Observer, Page, PageRequest, ServerStatus, Swap};
+use crate::clock::now_ns;
 
 /// HTTP/1.1 carries one request at a time, so this is a pool that grows to the number in flight.
 pub struct Gateway {
     dialer: Dialer,
-    number: usize,
+    number: Cell<usize>,
     idle: RefCell<Vec<Sender>>,
     token: Option<String>,
 }
@@ -37,7 +39,7 @@ fn decode(field: &Value) -> anyhow::Result<Vec<u8>> {
 }
 
 /// The gateway spells integers as strings, and leaves zeros out.
-fn integer(field: &Value) -> anyhow::Result<i64> {
+fn integer<T: FromStr<Err = ParseIntError>>(field: &Value) -> anyhow::Result<T> {
     Ok(field.as_str().unwrap_or("0").parse()?)
 }
 
@@ -56,13 +58,16 @@ fn streamed(mut message: Value) -> anyhow::Result<Value> {
 
 impl Gateway {
     async fn dial(&self) -> anyhow::Result<Sender> {
-        let (sender, driver) = handshake(TokioIo::new(self.dialer.dial(self.number, Some(b"http/1.1")).await?)).await?;
+        let number = self.number.get();
+        let socket = self.dialer.dial(number, Some(b"http/1.1")).await;
+        let socket = socket.inspect_err(|_| self.number.set(self.dialer.after(number)))?;
+        let (sender, driver) = handshake(TokioIo::new(socket)).await?;
         tokio::task::spawn_local(driver);
         Ok(sender)
     }
 
     async fn send(&self, sender: &mut Sender, path: &'static str, request: &Value) -> anyhow::Result<Incoming> {
-        let mut head = http::Request::post(path).header(HOST, self.dialer.authority(self.number));
+        let mut head = http::Request::post(path).header(HOST, self.dialer.authority(self.number.get()));
         if let Some(token) = &self.token {
             head = head.header(AUTHORIZATION, token);
         }
@@ -90,7 +95,7 @@ impl Gateway {
 
 impl Connection for Gateway {
     async fn open(dialer: &Dialer, number: usize) -> anyhow::Result<Self> {
-        let mut gateway = Self { dialer: dialer.clone(), number, idle: RefCell::default(), token: None };
+        let mut gateway = Self { dialer: dialer.clone(), number: number.into(), idle: RefCell::default(), token: None };
         gateway.idle = vec![gateway.dial().await?].into();
         if let Some((name, password)) = dialer.credentials() {
             let answer = gateway.call("/v3/auth/authenticate", json!({ "name": name, "password": password })).await?;
@@ -99,9 +104,16 @@ impl Connection for Gateway {
         Ok(gateway)
     }
 
-    async fn is_primary(&self) -> anyhow::Result<bool> {
+    async fn status(&self) -> anyhow::Result<ServerStatus> {
         let status = self.call("/v3/maintenance/status", json!({})).await?;
-        Ok(status["leader"] == status["header"]["member_id"])
+        Ok(ServerStatus::from(EtcdStatus {
+            version: status["version"].as_str().unwrap_or_default(),
+            member: integer(&status["header"]["member_id"])?,
+            leader: integer(&status["leader"])?,
+            revision: revision_of(&status)?,
+            in_use_bytes: integer(&status["dbSizeInUse"])?,
+            quota_bytes: integer(&status["dbSizeQuota"])?,
+        }))
     }
 
     async fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> anyhow::Result<()> {
@@ -119,6 +131,12 @@ impl Connection for Gateway {
     async fn get(&self, key: Bytes, serializable: bool) -> anyhow::Result<bool> {
         let found = self.call("/v3/kv/range", json!({ "key": encode(&key), "serializable": serializable })).await?;
         Ok(!list(&found["kvs"]).is_empty())
+    }
+
+    async fn read(&self, key: Bytes) -> anyhow::Result<Option<(Revision, Bytes)>> {
+        let found = self.call("/v3/kv/range", json!({ "key": encode(&key) })).await?;
+        let parts = |kv: &Value| Ok((Revision(integer(&kv["mod_revision"])?), decode(&kv["value"])?.into()));
+        list(&found["kvs"]).first().map(parts).transpose()
     }
 
     async fn swap(&self, key: Bytes, expected: Revision, value: Bytes) -> anyhow::Result<Swap> {
@@ -152,6 +170,14 @@ impl Connection for Gateway {
     async fn delete(&self, span: Span) -> anyhow::Result<i64> {
         let delete = json!({ "key": encode(&span.key), "range_end": encode(&span.end) });
         integer(&self.call("/v3/kv/deleterange", delete).await?["deleted"])
+    }
+
+    async fn compact(&self, revision: Revision, physical: bool) -> anyhow::Result<()> {
+        self.call("/v3/kv/compaction", json!({ "revision": revision.0, "physical": physical })).await.map(drop)
+    }
+
+    async fn revoke(&self, lease: LeaseId) -> anyhow::Result<()> {
+        self.call("/v3/lease/revoke", json!({ "ID": lease.0 })).await.map(drop)
     }
 
     async fn grant(&self, ttl_seconds: i64) -> anyhow::Result<LeaseId> {
@@ -193,7 +219,7 @@ async fn next_notice(lines: &mut (impl Stream<Item = std::io::Result<String>> + 
 }
 
 fn deliver(notice: &Value, observer: &mut dyn Observer) -> anyhow::Result<()> {
-    let now = Instant::now();
+    let now = now_ns();
     for kv in list(&notice["events"]).iter().map(|event| &event["kv"]) {
         let revision = Revision(integer(&kv["mod_revision"])?);
         observer.observe(now, Change { revision, key: &decode(&kv["key"])?, value: &decode(&kv["value"])? });

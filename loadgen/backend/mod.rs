@@ -6,9 +6,7 @@ mod grpc;
 mod native;
 mod valkey;
 
-use std::time::Instant;
-
-use anyhow::bail;
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use flotilla::api::{LeaseId, Revision, Span, WatchCreate};
 
@@ -40,6 +38,44 @@ pub struct Page {
     pub last_key: Option<Bytes>,
 }
 
+pub struct ServerStatus {
+    /// With the name of the product or the API.
+    pub version: String,
+    /// The id of the member that leads, or 0.
+    pub primary: u64,
+    pub is_primary: bool,
+    pub revision: Revision,
+    /// What the quota counts.
+    pub size_bytes: u64,
+    pub quota_bytes: Option<u64>,
+}
+
+/// The fields of a status in etcd's API.
+struct EtcdStatus<'a> {
+    version: &'a str,
+    member: u64,
+    leader: u64,
+    revision: Revision,
+    in_use_bytes: i64,
+    quota_bytes: i64,
+}
+
+impl From<EtcdStatus<'_>> for ServerStatus {
+    fn from(status: EtcdStatus<'_>) -> Self {
+        /// etcd's default, for the versions that report none.
+        const QUOTA_BYTES: i64 = 2 << 30;
+        Self {
+            version: format!("etcd API {}", status.version),
+            primary: status.leader,
+            is_primary: status.leader == status.member,
+            revision: status.revision,
+            size_bytes: status.in_use_bytes.try_into().unwrap_or(0),
+            // A negative quota is none.
+            quota_bytes: if status.quota_bytes == 0 { QUOTA_BYTES } else { status.quota_bytes }.try_into().ok(),
+        }
+    }
+}
+
 pub struct Change<'a> {
     pub revision: Revision,
     pub key: &'a [u8],
@@ -48,7 +84,7 @@ pub struct Change<'a> {
 
 /// Takes the events of one watch.
 pub trait Observer {
-    fn observe(&mut self, now: Instant, change: Change<'_>);
+    fn observe(&mut self, now_ns: u64, change: Change<'_>);
 
     /// The watch has ended.
     fn fail(&mut self, error: &anyhow::Error);
@@ -66,7 +102,7 @@ pub trait Connection: Sized + 'static {
     /// Returns once the connection is up and logged in. `number` chooses among the dialer's endpoints.
     async fn open(dialer: &Dialer, number: usize) -> anyhow::Result<Self>;
 
-    async fn is_primary(&self) -> anyhow::Result<bool>;
+    async fn status(&self) -> anyhow::Result<ServerStatus>;
 
     async fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> anyhow::Result<()>;
 
@@ -75,6 +111,24 @@ pub trait Connection: Sized + 'static {
 
     /// Reads the key's value, and returns whether it has one.
     async fn get(&self, key: Bytes, serializable: bool) -> anyhow::Result<bool>;
+
+    /// The key's revision and value.
+    async fn read(&self, _key: Bytes) -> anyhow::Result<Option<(Revision, Bytes)>> {
+        unsupported("revisions")
+    }
+
+    /// Adds 1 to a decimal number. A protocol with no add swaps, and calls `on_conflict` before each new try.
+    async fn increment(&self, key: Bytes, on_conflict: impl Fn()) -> anyhow::Result<()> {
+        loop {
+            let (revision, value) = self.read(key.clone()).await?.unwrap_or((Revision(0), "0".into()));
+            let sum = str::from_utf8(&value).ok().and_then(|digits| digits.parse::<i64>().ok()?.checked_add(1));
+            let sum = sum.context("a counter is not a number")?.to_string();
+            match self.swap(key.clone(), revision, sum.into()).await? {
+                Swap::Done(_) => return Ok(()),
+                Swap::Conflict(_) => on_conflict(),
+            }
+        }
+    }
 
     /// Writes the key if its revision is `expected`, and otherwise reads it.
     async fn swap(&self, _key: Bytes, _expected: Revision, _value: Bytes) -> anyhow::Result<Swap> {
@@ -86,11 +140,18 @@ pub trait Connection: Sized + 'static {
     }
 
     /// Returns how many keys went.
-    async fn delete(&self, _span: Span) -> anyhow::Result<i64> {
-        unsupported("ranges")
+    async fn delete(&self, span: Span) -> anyhow::Result<i64>;
+
+    /// `physical` waits until the history is gone.
+    async fn compact(&self, _revision: Revision, _physical: bool) -> anyhow::Result<()> {
+        unsupported("history")
     }
 
     async fn grant(&self, _ttl_seconds: i64) -> anyhow::Result<LeaseId> {
+        unsupported("leases")
+    }
+
+    async fn revoke(&self, _lease: LeaseId) -> anyhow::Result<()> {
         unsupported("leases")
     }
 

@@ -1,16 +1,18 @@
 //! Flotilla's own protocol, through the client library that applications use.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use flotilla::api::{
-    Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, OpResult, Put, Range, Request, Revision, Secret,
-    Span, Txn, WatchCreate,
+    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, OpResult, Put, Range, Request, Response,
+    Revision, Span, Txn, WatchCreate,
 };
-use flotilla::client::{Client, Config, Credentials};
+use flotilla::client::Client;
+use futures::FutureExt;
 
 use super::dial::DIAL_TIMEOUT;
-use super::{Change, Connection, Dialer, Observer, Page, PageRequest, Swap};
+use super::{Change, Connection, Dialer, Observer, Page, PageRequest, ServerStatus, Swap};
+use crate::clock::now_ns;
 
 /// Long, since the other protocols wait as long as it takes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -25,14 +27,10 @@ impl Connection for Native {
     const FINDS_PRIMARY: bool = true;
 
     async fn open(dialer: &Dialer, number: usize) -> anyhow::Result<Self> {
-        let count = if dialer.target.stay { 1 } else { dialer.endpoints.len() };
-        let mut config = Config::new((number..number + count).map(|number| dialer.endpoint(number).to_string()))?;
+        let mut config = dialer.config.clone();
+        let count = if dialer.stay { 1 } else { config.endpoints.len() };
+        config.endpoints = (number..number + count).map(|number| dialer.endpoint(number).clone()).collect();
         config.timeout = CALL_TIMEOUT;
-        config.exactly_once = !dialer.target.no_exactly_once;
-        config.follow_primary = !dialer.target.stay;
-        config.credentials =
-            dialer.credentials().map(|(user, password)| Credentials { user, password: Secret(password) });
-        config.tls = dialer.tls.clone();
         // The client dials when it is first used, and would go on trying a dead server for all of its timeout.
         let patience = if config.credentials.is_some() { CALL_TIMEOUT } else { DIAL_TIMEOUT };
         let client = Client::tokio(config);
@@ -40,14 +38,23 @@ impl Connection for Native {
         Ok(Self(client))
     }
 
-    async fn is_primary(&self) -> anyhow::Result<bool> {
+    async fn status(&self) -> anyhow::Result<ServerStatus> {
         let status = self.0.status().await?;
-        Ok(status.primary == Some(status.header.member))
+        Ok(ServerStatus {
+            version: format!("Flotilla {}", status.version),
+            primary: status.primary.unwrap_or_default().0,
+            is_primary: status.primary == Some(status.header.member),
+            revision: status.header.revision,
+            size_bytes: status.size_bytes,
+            quota_bytes: Some(status.quota_bytes),
+        })
     }
 
-    async fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> anyhow::Result<()> {
-        self.0.call(Request::Kv(Op::Put(Put { key, value, lease, ..Put::default() }))).await?;
-        Ok(())
+    // An `async fn` would keep room for its arguments in every task. So would the one for a get.
+    #[inline]
+    fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> impl Future<Output = anyhow::Result<()>> {
+        let put = Request::Kv(Op::Put(Put { key, value, lease, ..Put::default() }));
+        self.0.call(put).map(|reply| Ok(reply.map(drop)?))
     }
 
     async fn put_all(&self, keys: Vec<Bytes>, value: Bytes) -> anyhow::Result<Revision> {
@@ -55,9 +62,17 @@ impl Connection for Native {
         Ok(self.0.execute(Txn { success, ..Txn::default() }).await?.header.revision)
     }
 
-    async fn get(&self, key: Bytes, serializable: bool) -> anyhow::Result<bool> {
-        let answer = self.0.execute(Range { span: Span::key(key), serializable, ..Range::default() }).await?;
-        Ok(!answer.result.kvs.is_empty())
+    #[inline]
+    fn get(&self, key: Bytes, serializable: bool) -> impl Future<Output = anyhow::Result<bool>> {
+        let get = Request::Kv(Op::Range(Range { span: Span::key(key), serializable, ..Range::default() }));
+        self.0.call(get).map(|reply| match reply?.response {
+            Response::Kv(OpResult::Range(found)) => Ok(!found.kvs.is_empty()),
+            _ => anyhow::bail!("a get was not answered with a range"),
+        })
+    }
+
+    async fn increment(&self, key: Bytes, _: impl Fn()) -> anyhow::Result<()> {
+        Ok(self.0.execute(Add { key, delta: 1 }).await.map(drop)?)
     }
 
     async fn swap(&self, key: Bytes, expected: Revision, value: Bytes) -> anyhow::Result<Swap> {
@@ -94,6 +109,14 @@ impl Connection for Native {
         Ok(self.0.execute(Delete { span, prev_kv: false }).await?.result.deleted)
     }
 
+    async fn compact(&self, revision: Revision, physical: bool) -> anyhow::Result<()> {
+        Ok(self.0.call(Request::Compact { revision, physical }).await.map(drop)?)
+    }
+
+    async fn revoke(&self, id: LeaseId) -> anyhow::Result<()> {
+        Ok(self.0.revoke(id).await.map(drop)?)
+    }
+
     async fn grant(&self, ttl_seconds: i64) -> anyhow::Result<LeaseId> {
         Ok(self.0.grant(ttl_seconds).await?.id)
     }
@@ -110,7 +133,7 @@ impl Connection for Native {
                     Ok(changes) => changes,
                     Err(error) => break error,
                 };
-                let now = Instant::now();
+                let now = now_ns();
                 for kv in changes.events.iter().map(|event| &event.kv) {
                     observer.observe(now, Change { revision: kv.mod_revision(), key: kv.key(), value: kv.value() });
                 }

@@ -3,18 +3,19 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use flotilla::api::{Revision, Span, WatchCreate};
+use flotilla::api::{LeaseId, Revision, Span, WatchCreate};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::Workload;
 use crate::backend::{Change, Connection, Observer};
+use crate::clock::now_ns;
 use crate::keys::numbered;
 use crate::options::Kind;
-use crate::tally::Recorder;
+use crate::recorder::Recorder;
+use crate::tally::Operation;
 use crate::worker::Share;
 
 const CREATES_IN_FLIGHT: usize = 64;
@@ -22,6 +23,9 @@ const CREATES_IN_FLIGHT: usize = 64;
 /// What the requests and the watchers of one thread share.
 pub struct Local {
     pub recorder: Recorder,
+    /// The numbers of the keys whose inserts were acknowledged here, latest first, and no more than `--keys`.
+    pub(super) inserted: RefCell<VecDeque<usize>>,
+    pub(super) granted: RefCell<Vec<LeaseId>>,
     /// How many watchers here get every write, and the events that they have had.
     audience: u64,
     delivered: Cell<u64>,
@@ -53,21 +57,22 @@ impl Local {
 
 struct Watcher {
     local: Rc<Local>,
-    /// Set if events are the workload's operations: the origin of the times in their values.
-    origin: Option<Instant>,
+    /// Events are the workload's operations, and their values start with the time of the write.
+    is_timed: bool,
     revision: Revision,
 }
 
 impl Observer for Watcher {
-    fn observe(&mut self, now: Instant, change: Change<'_>) {
+    fn observe(&mut self, now_ns: u64, change: Change<'_>) {
         let recorder = &self.local.recorder;
         if change.revision <= self.revision {
-            recorder.fail(&anyhow!("an event at revision {} followed one at {}", change.revision, self.revision));
+            let error = anyhow!("an event at revision {} followed one at {}", change.revision, self.revision);
+            recorder.fail(Operation::Event, &error, now_ns);
         }
         self.revision = change.revision;
-        match self.origin.zip(change.value.first_chunk()) {
-            Some((origin, &stamp)) => {
-                recorder.succeed(origin + Duration::from_nanos(u64::from_le_bytes(stamp)), now);
+        match change.value.first_chunk().filter(|_| self.is_timed) {
+            Some(&stamp) => {
+                recorder.succeed(Operation::Event, u64::from_le_bytes(stamp), now_ns);
                 self.local.deliver();
             }
             None => recorder.count_event(),
@@ -75,14 +80,14 @@ impl Observer for Watcher {
     }
 
     fn fail(&mut self, error: &anyhow::Error) {
-        self.local.recorder.fail(error);
+        self.local.recorder.fail(Operation::Event, error, now_ns());
     }
 }
 
 struct Deaf;
 
 impl Observer for Deaf {
-    fn observe(&mut self, _: Instant, _: Change<'_>) {}
+    fn observe(&mut self, _: u64, _: Change<'_>) {}
 
     fn fail(&mut self, _: &anyhow::Error) {}
 }
@@ -103,6 +108,8 @@ impl Workload {
         let audience = share.of(if kind == Kind::Watch { shape.watchers } else { 0 });
         let local = Rc::new(Local {
             recorder,
+            inserted: RefCell::default(),
+            granted: RefCell::default(),
             audience: audience.len() as u64,
             delivered: Cell::default(),
             writers: RefCell::default(),
@@ -118,12 +125,17 @@ impl Workload {
             WatchCreate { span, ..WatchCreate::default() }
         });
         let creates = audience.map(|_| self.watch_everything()).chain(resources).chain(idle);
-        let origin = (kind == Kind::Watch).then_some(self.origin);
+        let is_timed = kind == Kind::Watch;
         let watches = creates.zip(connections.iter().cycle()).map(|(create, connection)| {
-            connection.watch(create, Box::new(Watcher { local: Rc::clone(&local), origin, revision: Revision(0) }))
+            connection.watch(create, Box::new(Watcher { local: Rc::clone(&local), is_timed, revision: Revision(0) }))
         });
         stream::iter(watches).buffer_unordered(CREATES_IN_FLIGHT).try_collect::<()>().await?;
         Ok(local)
+    }
+
+    /// Takes over the leases that a thread has been granted.
+    pub fn detach(&self, local: &Local) {
+        self.granted.lock().append(&mut local.granted.borrow_mut());
     }
 
     pub async fn open_stalled_watchers(&self, connection: &impl Connection) -> anyhow::Result<()> {

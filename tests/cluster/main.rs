@@ -13,6 +13,7 @@ mod damage;
 mod drop_in;
 mod fixtures;
 mod inspection;
+mod loadgen;
 mod membership;
 mod memory_cap;
 mod overload;

@@ -34,7 +34,7 @@ SHARDING = Group(
 
 
 def _expire(trial: Trial) -> Sample:
-    return trial.but({"duration": "3s" if trial.settings.smoke else "5s"}).load()
+    return trial.but({"duration": "3s" if trial.settings.smoke else "5s", "keep-leases": True}).load()
 
 
 STALLED_SIDES = [flotilla("no watcher"), flotilla("a watcher that never reads", flags={"stalled-watchers": 1})]

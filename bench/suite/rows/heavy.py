@@ -9,6 +9,7 @@ from .wide import rate
 
 LARGE_VALUE_BYTES = 4 << 10
 FULL = "12 GiB in 3.1M keys"
+FULL_QUOTA_BYTES = 16 << 30
 SOAK_POINTS = 300
 
 
@@ -39,8 +40,12 @@ FULL_STORE = Group(
                 flotilla(
                     FULL,
                     1,
-                    f"--quota-backend-bytes={16 << 30}",
-                    flags={"keys": (12 << 30) // LARGE_VALUE_BYTES, "value-size": LARGE_VALUE_BYTES},
+                    f"--quota-backend-bytes={FULL_QUOTA_BYTES}",
+                    flags={
+                        "keys": (12 << 30) // LARGE_VALUE_BYTES,
+                        "value-size": LARGE_VALUE_BYTES,
+                        "size-limit": FULL_QUOTA_BYTES,
+                    },
                 ),
             ],
             measure=_put_small_values,
@@ -52,26 +57,25 @@ FULL_STORE = Group(
 )
 
 
-def _soak(trial: Trial) -> list[Sample]:
-    """Gives the points of the timeline, and then how far the peaks of its last third exceed the third before."""
+def _soak(trial: Trial) -> Sample:
+    """Says how far the peaks of the last third exceed those of the third before."""
     node, seconds = trial.cluster.nodes[0], trial.settings.soak_seconds
     points: list[Sample] = []
 
     def follow() -> None:
         started = monotonic()
-        while (elapsed := monotonic() - started) < seconds:
-            usage = {"resident_bytes": node.resident_bytes(), "disk_bytes": node.disk_bytes()}
-            points.append({"at_seconds": round(elapsed, 1), **usage})
+        while monotonic() - started < seconds:
+            points.append({"resident_bytes": node.resident_bytes(), "disk_bytes": node.disk_bytes()})
             sleep(max(seconds / SOAK_POINTS, 0.1))
 
-    summary = trial.load_during(follow)
+    summary = trial.but({"server-pids": node.process.pid}).load_during(follow)
     third = len(points) // 3
     for name in ("resident", "disk"):
         middle, last = (
             max(point[f"{name}_bytes"] for point in part) for part in (points[third:-third], points[-third:])
         )
         summary |= {f"{name}_peak_bytes": last, f"{name}_last_third_percent": 100 * last / middle}
-    return [*points, summary]
+    return summary
 
 
 SOAK = Group(

@@ -5,11 +5,7 @@ from dataclasses import replace
 from ..row import ETCD, VALKEY_SIDE, Figure, Group, Row, Side, nodes_text, three_sides, times
 from ..trial import Sample, Trial, milliseconds
 
-CURVE_SHARES = [0.05, 0.25, 0.5, 0.7, 0.85]
-
-
-def curve_label(label: str, share: float) -> str:
-    return f"{label} at {share:.0%}"
+CURVE_RATES = "5%,25%,50%,70%,85%"
 
 
 def _top(side: Side) -> Side:
@@ -29,14 +25,4 @@ def _short_load(trial: Trial) -> Sample:
     return trial.but({"duration": milliseconds(seconds), "warm-up": milliseconds(seconds / 5)}).load()
 
 
-def _curve() -> Row:
-    sides = [*three_sides(), VALKEY_SIDE]
-    points = [
-        replace(side, label=curve_label(side.label, share), rate_share=(_top(side).label, share))
-        for share in CURVE_SHARES
-        for side in sides
-    ]
-    return Row("curve", [], [*map(_top, sides), *points], measure=_short_load)
-
-
-CURVES = Group("curves", [_curve()])
+CURVES = Group("curves", [Row("curve", [], [*three_sides(), VALKEY_SIDE], {"rates": CURVE_RATES}, _short_load)])

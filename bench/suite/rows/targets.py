@@ -50,7 +50,13 @@ TARGETS = Group(
             {"workload": "watch", "watchers": 1000, "in-flight": 64},
         ),
         Row("keepalive", [Figure("keepalives", ratios=times(10, 3))], three_sides(), {"workload": "lease-keepalive"}),
-        Row("grant", [Figure("lease grants", ratios=times(10, 4))], three_sides(), {"workload": "lease"}, spoils=True),
+        Row(
+            "grant",
+            [Figure("lease grants", ratios=times(10, 4))],
+            three_sides(),
+            {"workload": "lease", "keep-leases": True},
+            spoils=True,
+        ),
         Row(
             "txn",
             [Figure("transactions over 4 keys on 4 shards", ratios=times(10, 3))],

@@ -33,19 +33,23 @@ pub enum Method {
     Range,
     Txn,
     Delete,
+    Compact,
     Grant,
+    Revoke,
     KeepAlive,
     Watch,
     Status,
     Authenticate,
 }
 
-const PATHS: [&str; 9] = [
+const PATHS: [&str; 11] = [
     "/etcdserverpb.KV/Put",
     "/etcdserverpb.KV/Range",
     "/etcdserverpb.KV/Txn",
     "/etcdserverpb.KV/DeleteRange",
+    "/etcdserverpb.KV/Compact",
     "/etcdserverpb.Lease/LeaseGrant",
+    "/etcdserverpb.Lease/LeaseRevoke",
     "/etcdserverpb.Lease/LeaseKeepAlive",
     "/etcdserverpb.Watch/Watch",
     "/etcdserverpb.Maintenance/Status",
@@ -67,7 +71,7 @@ impl Channel {
         let sender = Rc::new(RefCell::new(sender));
         tokio::task::spawn_local(stay_connected(dialer.clone(), number, driver, Rc::downgrade(&sender)));
         // Parts that are static cost nothing to clone for each call.
-        let scheme = if dialer.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let scheme = if dialer.config.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         let authority = Authority::from_maybe_shared(Bytes::from_static(dialer.authority(number).leak().as_bytes()))?;
         let base = || Uri::builder().scheme(scheme.clone()).authority(authority.clone());
         let uri = |path| base().path_and_query(PathAndQuery::from_static(path)).build();
@@ -112,7 +116,7 @@ async fn shake_hands(dialer: &Dialer, number: usize) -> anyhow::Result<(SendRequ
     Ok(settings.handshake(dialer.dial(number, Some(b"h2")).await?).await?)
 }
 
-async fn stay_connected(dialer: Dialer, number: usize, driver: Driver, sender: Weak<RefCell<SendRequest<Bytes>>>) {
+async fn stay_connected(dialer: Dialer, mut number: usize, driver: Driver, sender: Weak<RefCell<SendRequest<Bytes>>>) {
     // The calls that a broken connection carried report its error.
     let _ = driver.await;
     while sender.strong_count() > 0 {
@@ -120,6 +124,8 @@ async fn stay_connected(dialer: Dialer, number: usize, driver: Driver, sender: W
         if let Ok((next, driver)) = shake_hands(&dialer, number).await {
             sender.upgrade().map(|sender| sender.replace(next));
             let _ = driver.await;
+        } else {
+            number = dialer.after(number);
         }
     }
 }

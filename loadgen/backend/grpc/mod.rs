@@ -10,7 +10,7 @@ use flotilla::protocol::etcd::proto::{self, compare, request_op, response_op};
 
 use self::channel::{Channel, Method};
 use self::streams::{KeepAlives, Watches};
-use super::{Connection, Dialer, Observer, Page, PageRequest, Swap};
+use super::{Connection, Dialer, EtcdStatus, Observer, Page, PageRequest, ServerStatus, Swap};
 
 pub struct Grpc {
     channel: Channel,
@@ -38,9 +38,17 @@ impl Connection for Grpc {
         Ok(Self { channel, keep_alives: KeepAlives::default(), watches: Watches::default() })
     }
 
-    async fn is_primary(&self) -> anyhow::Result<bool> {
+    async fn status(&self) -> anyhow::Result<ServerStatus> {
         let status: proto::StatusResponse = self.channel.call(Method::Status, proto::Empty {}).await?;
-        Ok(status.header.is_some_and(|header| header.member_id == status.leader))
+        let header = status.header.unwrap_or_default();
+        Ok(ServerStatus::from(EtcdStatus {
+            version: &status.version,
+            member: header.member_id,
+            leader: status.leader,
+            revision: Revision(header.revision),
+            in_use_bytes: status.db_size_in_use,
+            quota_bytes: status.db_size_quota,
+        }))
     }
 
     async fn put(&self, key: Bytes, value: Bytes, lease: LeaseId) -> anyhow::Result<()> {
@@ -57,6 +65,12 @@ impl Connection for Grpc {
     async fn get(&self, key: Bytes, serializable: bool) -> anyhow::Result<bool> {
         let range = proto::RangeRequest { key, serializable, ..Default::default() };
         Ok(!self.channel.call::<proto::RangeResponse>(Method::Range, range).await?.kvs.is_empty())
+    }
+
+    async fn read(&self, key: Bytes) -> anyhow::Result<Option<(Revision, Bytes)>> {
+        let range = proto::RangeRequest { key, ..Default::default() };
+        let mut found: proto::RangeResponse = self.channel.call(Method::Range, range).await?;
+        Ok(found.kvs.pop().map(|kv| (Revision(kv.mod_revision), kv.value)))
     }
 
     async fn swap(&self, key: Bytes, expected: Revision, value: Bytes) -> anyhow::Result<Swap> {
@@ -95,6 +109,15 @@ impl Connection for Grpc {
     async fn delete(&self, span: Span) -> anyhow::Result<i64> {
         let delete = proto::DeleteRangeRequest { key: span.key, range_end: span.end, prev_kv: false };
         Ok(self.channel.call::<proto::DeleteRangeResponse>(Method::Delete, delete).await?.deleted)
+    }
+
+    async fn compact(&self, revision: Revision, physical: bool) -> anyhow::Result<()> {
+        let compaction = proto::CompactionRequest { revision: revision.0, physical };
+        self.channel.call::<proto::Done>(Method::Compact, compaction).await.map(drop)
+    }
+
+    async fn revoke(&self, lease: LeaseId) -> anyhow::Result<()> {
+        self.channel.call::<proto::Done>(Method::Revoke, proto::LeaseRef { id: lease.0 }).await.map(drop)
     }
 
     async fn grant(&self, ttl_seconds: i64) -> anyhow::Result<LeaseId> {

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::time::Instant;
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -16,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::channel::{Answers, Channel, Method, frame};
 use crate::backend::{Change, Observer};
+use crate::clock::now_ns;
 
 type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
 
@@ -135,7 +135,7 @@ impl Watches {
             observers.remove(&answer.watch_id).context("an unknown watch was canceled")?.fail(&canceled());
         } else if !answer.events.is_empty() {
             let observer = observers.get_mut(&answer.watch_id).context("events for an unknown watch")?;
-            let now = Instant::now();
+            let now = now_ns();
             for kv in answer.events.iter().filter_map(|event| event.kv.as_ref()) {
                 observer.observe(now, Change { revision: Revision(kv.mod_revision), key: &kv.key, value: &kv.value });
             }
