@@ -84,7 +84,8 @@ class Runner:
             cluster.filled = True
             cluster.note_compacted()
         self._settle()
-        measured = row.measure(trial.but({"label": side.label, "output": str(reports.path(row, side, run))}))
+        name = f"Flotilla, {side.label}" if side.server.product == "Flotilla" else side.label
+        measured = row.measure(trial.but({"label": name, "output": str(reports.path(row, side, run))}))
         if not row.spoils:
             cluster.trim_history()
         return measured

@@ -64,7 +64,7 @@ fn no_add_is_lost_where_it_takes_a_swap() {
 fn a_run_stops_and_fails_before_the_store_is_full_unless_it_may_compact() {
     let node = Node::alone(&["--quota-backend-bytes=16000000"]);
     let client = node.client();
-    let line = "put --keys 10 --value-size 16KiB --in-flight 2 --rate 500 --duration 1h";
+    let line = "put --keys 10 --value-size 16KiB --in-flight 2 --rate 500 --duration 2m";
     fails(&mut against(&node, line), "pass --compact");
     let full = client.status().wait().unwrap();
     assert_eq!(full.alarms, []);
@@ -90,7 +90,7 @@ fn strict_fails_a_run_that_leaves_requests_unsent() {
 fn a_primarys_kill_shows_in_the_timeline_and_on_the_page() {
     let (mut cluster, directory) = (Cluster::start(3, &[]), scratch());
     let endpoints = Vec::from_iter(cluster.nodes.iter().map(Node::client_url)).join(",");
-    let mut command = loadgen(&format!("put --rate 200 --duration 1h --output kill.json --endpoints {endpoints}"));
+    let mut command = loadgen(&format!("put --rate 200 --duration 2m --output kill.json --endpoints {endpoints}"));
     let mut running = command.current_dir(&directory).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut seconds = BufReader::new(running.stderr.take().unwrap()).lines().map(Result::unwrap);
     seconds.find(|line| line.starts_with("measuring")).unwrap();
