@@ -33,6 +33,10 @@ impl Host for Polling {
         0
     }
 
+    fn unix_micros(&self) -> u64 {
+        0
+    }
+
     fn entropy(&self) -> [u8; 32] {
         std::array::from_fn(|_| fastrand::u8(..))
     }

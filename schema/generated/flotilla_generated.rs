@@ -8910,6 +8910,7 @@ impl<'a> Info<'a> {
   pub const VT_BATCH_CALLS_MAX: ::flatbuffers::VOffsetT = 20;
   pub const VT_CORE: ::flatbuffers::VOffsetT = 22;
   pub const VT_CORE_COUNT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8921,6 +8922,7 @@ impl<'a> Info<'a> {
     args: &'args InfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Info<'bldr>> {
     let mut builder = InfoBuilder::new(_fbb);
+    builder.add_origin(args.origin);
     builder.add_primary(args.primary);
     builder.add_core_count(args.core_count);
     builder.add_core(args.core);
@@ -9021,6 +9023,14 @@ impl<'a> Info<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Info::VT_CORE_COUNT, Some(0)).unwrap()}
   }
+  /// The cluster that this one was restored or forced from. 0 if there is none, or its backup did not say.
+  #[inline]
+  pub fn origin(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Info::VT_ORIGIN, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Info<'_> {
@@ -9040,6 +9050,7 @@ impl ::flatbuffers::Verifiable for Info<'_> {
      .visit_field::<u32>("batch_calls_max", Self::VT_BATCH_CALLS_MAX, false)?
      .visit_field::<u32>("core", Self::VT_CORE, false)?
      .visit_field::<u32>("core_count", Self::VT_CORE_COUNT, false)?
+     .visit_field::<u64>("origin", Self::VT_ORIGIN, false)?
      .finish();
     Ok(())
   }
@@ -9056,6 +9067,7 @@ pub struct InfoArgs<'a> {
     pub batch_calls_max: u32,
     pub core: u32,
     pub core_count: u32,
+    pub origin: u64,
 }
 impl<'a> Default for InfoArgs<'a> {
   #[inline]
@@ -9072,6 +9084,7 @@ impl<'a> Default for InfoArgs<'a> {
       batch_calls_max: 0,
       core: 0,
       core_count: 0,
+      origin: 0,
     }
   }
 }
@@ -9126,6 +9139,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Info::VT_CORE_COUNT, core_count, 0);
   }
   #[inline]
+  pub fn add_origin(&mut self, origin: u64) {
+    self.fbb_.push_slot::<u64>(Info::VT_ORIGIN, origin, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InfoBuilder {
@@ -9155,6 +9172,7 @@ impl ::core::fmt::Debug for Info<'_> {
       ds.field("batch_calls_max", &self.batch_calls_max());
       ds.field("core", &self.core());
       ds.field("core_count", &self.core_count());
+      ds.field("origin", &self.origin());
       ds.finish()
   }
 }

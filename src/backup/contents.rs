@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::BackupError;
 use super::error::ensure;
-use crate::api::{AuthRequest, AuthResponse, KeyValue, LEASE_TTL_SECONDS_MAX, LeaseId, Member, Revision};
+use crate::api::{AuthRequest, AuthResponse, ClusterId, KeyValue, LEASE_TTL_SECONDS_MAX, LeaseId, Member, Revision};
 use crate::engine::auth::{AuthState, UNDRAWN_KEY};
-use crate::engine::meta::{Lease, MetaChange};
+use crate::engine::meta::{Gap, Lease, Lineage, MetaChange, Numbering};
 use crate::engine::mvcc::Order;
 use crate::engine::node::Image;
 use crate::engine::types::{Position, Seq, ShardId};
@@ -21,6 +21,10 @@ pub struct Contents {
     pub compacted: Revision,
     /// `None` in etcd's snapshots.
     pub shard_count: Option<usize>,
+    /// The cluster that was backed up, which only a backup of format 2 names.
+    pub cluster: Option<ClusterId>,
+    /// The revisions that earlier restores lost.
+    pub(super) gaps: Vec<Gap>,
     /// Every version and deletion that is held, in the order that watchers see.
     pub(super) versions: Vec<KeyValue>,
     /// Each lease's TTL in seconds, which starts afresh at a restore.
@@ -37,6 +41,8 @@ impl Contents {
         let revisions = Revision::FIRST..=self.revision;
         ensure((Revision::FIRST..=REVISION_MAX).contains(&self.revision), "its revision is impossible")?;
         ensure((Revision(0)..=self.revision).contains(&self.compacted), "it is compacted beyond its revision")?;
+        let edges = self.gaps.iter().flat_map(|gap| [gap.last_kept, gap.resumed]);
+        ensure([Revision::FIRST].into_iter().chain(edges).chain([self.revision]).is_sorted(), "a gap is impossible")?;
         let is_sound =
             |kv: &KeyValue| revisions.contains(&kv.mod_revision()) && (0..=self.revision.0).contains(&kv.version());
         ensure(self.versions.iter().all(is_sound), "a key's revision or version is impossible")?;
@@ -88,12 +94,18 @@ impl Contents {
         Ok(())
     }
 
-    /// It is the same on every founder, so it can hold no secret: the first primary draws the key that signs tokens.
-    pub fn into_image(self, shard_count: usize, members: Vec<Member>) -> Result<Image, BackupError> {
+    /// It is the same on every founder, so the first primary draws the cluster's id and the key that signs tokens.
+    pub fn into_image(
+        self,
+        shard_count: usize,
+        members: Vec<Member>,
+        numbering: Numbering,
+    ) -> Result<Image, BackupError> {
         let mut image = Image::empty(shard_count, members);
         // Every revision took a `seq`, and no `seq` outlives its cluster.
         image.position = Position { seq: Seq(self.revision.0.unsigned_abs()), revision: self.revision };
         image.meta.compacted = self.compacted;
+        image.meta.descend(Lineage::descending_from(self.cluster, self.gaps, numbering));
         image.meta.auth = self.auth;
         if self.is_auth_enabled {
             let refused = |cause| BackupError::Refused { subject: "auth setting".into(), cause };

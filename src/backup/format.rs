@@ -3,15 +3,15 @@
 //! ```text
 //! MAGIC, u32 version
 //! sections, each a u32 kind, a u32 length and that many bytes:
-//!   Head, then any number of Auth, Leases and Versions, then End
+//!   Head, then any number of Ancestry (from version 2), Auth, Leases and Versions, then End
 //! zeros up to a multiple of 512 bytes, then the SHA-256 of all that
 //! ```
 //! Numbers are little-endian and sections are rkyv. Later versions keep the magic, the version's place and the trailer.
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::api::{LeaseId, Revision};
-use crate::engine::meta::Format;
+use crate::api::{ClusterId, LeaseId, Revision};
+use crate::engine::meta::{Format, Gap};
 
 pub const MAGIC: &[u8; 16] = b"FLOTILLA BACKUP\n";
 /// The newest that this build reads. A file has the version of the cluster that it was taken from.
@@ -27,6 +27,7 @@ pub(super) mod section {
     /// A list of `KeyValue`, deletions among them, in no stated order.
     pub const VERSIONS: u32 = 4;
     pub const END: u32 = 5;
+    pub const ANCESTRY: u32 = 6;
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -43,4 +44,12 @@ pub(super) struct Head {
 pub(super) struct SavedLease {
     pub id: LeaseId,
     pub ttl_seconds: i64,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+pub(super) struct Ancestry {
+    /// The cluster that was backed up.
+    pub cluster: ClusterId,
+    /// Those above the compaction mark.
+    pub gaps: Vec<Gap>,
 }

@@ -7,7 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::trailer::{BODY_MULTIPLE_BYTES, TRAILER_BYTES};
 use super::{BackupError, Contents, TrailerCheck, Writer, read};
-use crate::engine::meta::Meta;
+use crate::api::ClusterId;
+use crate::engine::meta::{Format, Meta, Numbering};
 use crate::engine::node::Image;
 use crate::engine::node::fuzzing::example_meta;
 use crate::testing::fixture::Store;
@@ -33,16 +34,16 @@ pub const BACKUP: Target = Target {
 
 pub(super) fn example_file(rng: &mut Rng) -> Vec<u8> {
     let store = Store::random(rng, 2);
-    file_of(&store, example_meta(store.compacted))
+    file_of(&store, Meta { format: Format::shared_with(rng.u32(1..=2)), ..example_meta(store.compacted) })
 }
 
 fn file_of(store: &Store, meta: Meta) -> Vec<u8> {
-    let mut writer = Writer::new(store.newest, meta);
+    let mut writer = Writer::new(ClusterId(1), store.newest, meta);
     std::iter::from_fn(|| writer.next_chunk(store).unwrap()).collect::<Vec<_>>().concat()
 }
 
 pub(super) fn restored(contents: Contents, shard_count: usize) -> Result<(Store, Meta), BackupError> {
-    let Image { position, meta, partitions } = contents.into_image(shard_count, Vec::new())?;
+    let Image { position, meta, partitions } = contents.into_image(shard_count, Vec::new(), Numbering::Continue)?;
     Ok((Store { partitions, newest: position.revision, compacted: meta.compacted, ..Store::new(0) }, meta))
 }
 

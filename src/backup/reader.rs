@@ -3,7 +3,7 @@
 use std::io::{Read, Seek, Take};
 
 use super::error::ensure;
-use super::format::{FORMAT_VERSION, Head, MAGIC, SavedLease, section};
+use super::format::{Ancestry, FORMAT_VERSION, Head, MAGIC, SavedLease, section};
 use super::{BackupError, Contents, verify};
 use crate::api::KeyValue;
 use crate::engine::auth::AuthChange;
@@ -29,6 +29,10 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Contents, BackupError> {
     let mut contents = Contents { revision, compacted, shard_count, is_auth_enabled, ..Contents::default() };
     loop {
         match read_section(&mut body, &mut bytes)? {
+            section::ANCESTRY => {
+                let Ancestry { cluster, gaps } = decode(&bytes)?;
+                (contents.cluster, contents.gaps) = (Some(cluster), gaps);
+            }
             section::AUTH => {
                 for change in decode::<Vec<AuthChange>>(&bytes)? {
                     ensure(!matches!(change, AuthChange::Enable(_)), "it holds a key that signs tokens")?;

@@ -50,7 +50,7 @@ fn random_store(generator: &mut Generator) -> Store {
 }
 
 fn back_up(store: &mut Store, mut between_steps: impl FnMut(&mut Store)) -> Result<Vec<u8>, Error> {
-    let (mut writer, mut file) = (Writer::new(store.newest, example_meta(store.compacted)), Vec::new());
+    let (mut writer, mut file) = (Writer::new(ClusterId(1), store.newest, example_meta(store.compacted)), Vec::new());
     while let Some(chunk) = writer.next_chunk(&Serving(store))? {
         file.extend(chunk);
         between_steps(store);
@@ -177,7 +177,11 @@ fn a_backup_cannot_bring_its_own_signing_key() {
     let changes = example_meta(Revision(0)).auth.to_changes().encode();
     let mut section = [format::section::AUTH, changes.len() as u32].map(u32::to_le_bytes).concat();
     section.extend(changes);
-    let head_end = Writer::new(Revision::FIRST, Default::default()).next_chunk(&Store::new(1)).unwrap().unwrap().len();
+    let head_end = Writer::new(ClusterId(1), Revision::FIRST, Default::default())
+        .next_chunk(&Store::new(1))
+        .unwrap()
+        .unwrap()
+        .len();
     let padding = vec![0; section.len().next_multiple_of(512) - section.len()];
     file.splice(head_end..head_end, section);
     file.extend(padding);
@@ -196,6 +200,7 @@ fn a_newer_format_is_refused() {
 #[cfg(feature = "server")]
 mod through_etcds_format {
     use super::*;
+    use crate::engine::meta::Gap;
 
     fn export(store: &mut Store) -> (Contents, Vec<u8>) {
         let (contents, mut file) = (read_bytes(&back_up(store, |_| {}).unwrap()).unwrap(), Cursor::default());
@@ -223,8 +228,27 @@ mod through_etcds_format {
             let imported = etcd::import(Cursor::new(file)).unwrap();
             assert_eq!(accounts(&imported), accounts(&contents));
             // Only the salts of tokens differ.
-            assert!(imported == Contents { shard_count: None, auth: imported.auth.clone(), ..contents });
+            assert!(imported.versions.iter().all(|kv| contents.versions.contains(kv)));
+            let (auth, versions) = (imported.auth.clone(), imported.versions.clone());
+            assert!(imported == Contents { shard_count: None, auth, versions, ..contents });
+            let (revision, mut copy) = (store.newest, restored(imported, 2).unwrap().0);
+            assert!(observe(&mut copy, revision) == observe(&mut store, revision), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn an_export_is_compacted_past_the_last_gap() {
+        let mut store = Store::new(1);
+        for (key, value) in [("a", "old"), ("a", "new"), ("b", "only")] {
+            store.run(put(key, value));
+        }
+        let gaps = vec![Gap { last_kept: store.newest, resumed: Revision(1000) }];
+        let contents = Contents { revision: Revision(1000), gaps, ..export(&mut store).0 };
+        let mut file = Cursor::<Vec<u8>>::default();
+        etcd::export(&contents, &mut file).unwrap();
+        let imported = etcd::import(Cursor::new(file.into_inner())).unwrap();
+        assert_eq!((imported.revision, imported.compacted), (Revision(1000), Revision(1000)));
+        assert_eq!(imported.versions, contents.versions[1..]);
     }
 
     #[test]

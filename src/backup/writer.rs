@@ -3,9 +3,9 @@
 use bytes::BufMut;
 use sha2::{Digest, Sha256};
 
-use super::format::{Head, MAGIC, SavedLease, section};
+use super::format::{Ancestry, Head, MAGIC, SavedLease, section};
 use super::trailer::BODY_MULTIPLE_BYTES;
-use crate::api::{Error, Revision};
+use crate::api::{ClusterId, Error, Revision};
 use crate::engine::auth::AuthChange;
 use crate::engine::meta::{Format, Meta, MetaChange};
 use crate::engine::mvcc::{Replica, Versions};
@@ -21,6 +21,7 @@ pub struct Writer {
     revision: Revision,
     compacted: Revision,
     is_auth_enabled: bool,
+    ancestry: Option<Ancestry>,
     auth: std::vec::IntoIter<AuthChange>,
     leases: Box<dyn Iterator<Item = SavedLease> + Send>,
     shard: usize,
@@ -32,7 +33,8 @@ pub struct Writer {
 
 impl Writer {
     /// `meta` is as of `revision`. Both come from a `Pinned`, which the caller keeps until the last chunk.
-    pub fn new(revision: Revision, meta: Meta) -> Self {
+    pub fn new(cluster: ClusterId, revision: Revision, meta: Meta) -> Self {
+        let gaps = meta.lineage.gaps.iter().copied().filter(|gap| gap.resumed > meta.compacted).collect();
         let mut auth = meta.auth.to_changes();
         auth.retain(|change| !matches!(change, AuthChange::Enable(_)));
         let leases = Meta { leases: meta.leases, ..Meta::default() }.into_changes().filter_map(|change| match change {
@@ -44,6 +46,7 @@ impl Writer {
             revision,
             compacted: meta.compacted,
             is_auth_enabled: meta.auth.is_enabled(),
+            ancestry: (meta.format >= Format::V2).then_some(Ancestry { cluster, gaps }),
             auth: auth.into_iter(),
             leases: Box::new(leases),
             shard: 0,
@@ -77,6 +80,9 @@ impl Writer {
                 [MAGIC, &self.format.number().to_le_bytes()[..], &encode(section::HEAD, &head, 0)].concat(),
                 false,
             ));
+        }
+        if let Some(ancestry) = self.ancestry.take() {
+            return Ok((encode(section::ANCESTRY, &ancestry, 0), false));
         }
         let auth = take_about(&mut self.auth, STEP_BYTES, AuthChange::size_bytes);
         if !auth.is_empty() {

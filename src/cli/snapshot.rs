@@ -5,9 +5,10 @@ use std::io::{BufReader, IsTerminal, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand, value_parser};
+use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
@@ -15,7 +16,9 @@ use super::connection::ConnectionOptions;
 use super::output::Printer;
 use crate::api::Term;
 use crate::backup::{self, BackupError, Contents, TrailerCheck, etcd};
+use crate::client::{self, Cause};
 use crate::config::{Address, Founding, InitialCluster, PEER_URL_DEFAULT, default_data_dir, default_shard_count};
+use crate::engine::meta::Numbering;
 use crate::engine::types::SHARDS_MAX;
 use crate::runtime::DataDir;
 
@@ -28,6 +31,9 @@ pub enum Snapshot {
     Save {
         /// The file to write, or - for standard output
         file: PathBuf,
+        /// Take what the member holds, with no quorum to confirm that it has every acknowledged write
+        #[arg(long)]
+        stale: bool,
     },
     /// Checks a backup or an etcd snapshot, and says what it holds
     Status(Source),
@@ -73,7 +79,11 @@ pub struct Restore {
     /// How many shards the new cluster has [default: as in the backup; from etcd, one fewer than the cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=SHARDS_MAX as i64))]
     shards: Option<u8>,
-    /// Add this to the revision, so that none that the lost cluster gave out is given out again
+    /// Go on from the backup's revision, for a planned move in which nothing was written after it [default: jump
+    /// past every revision that the old cluster can have given out]
+    #[arg(long, conflicts_with = "bump_revision")]
+    keep_revisions: bool,
+    /// Add exactly this to the revision, as etcd does, in place of the jump
     #[arg(long, value_name = "N", requires = "mark_compacted", value_parser = value_parser!(u64).range(1..))]
     bump_revision: Option<u64>,
     /// Compact at the bumped revision, so that watchers must list again
@@ -84,7 +94,7 @@ pub struct Restore {
 impl Snapshot {
     pub fn run(self, connection: &ConnectionOptions, out: &mut Printer) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Save { file } => save(connection, &file, out),
+            Self::Save { file, stale } => save(connection, &file, stale, out),
             Self::Status(source) => status(&source, out),
             Self::Restore(restore) => restore.run(out),
             Self::Export { source, output } => {
@@ -108,12 +118,18 @@ fn progress(verb: &'static str) -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_message(verb).with_finish(ProgressFinish::AndClear)
 }
 
-fn save(connection: &ConnectionOptions, path: &Path, out: &mut Printer) -> anyhow::Result<()> {
+fn save(connection: &ConnectionOptions, path: &Path, may_be_stale: bool, out: &mut Printer) -> anyhow::Result<()> {
     let client = connection.connect()?;
     let download = |file: &mut dyn Write| -> anyhow::Result<()> {
         let (mut check, progress) = (TrailerCheck::default(), progress("saved"));
-        for bytes in futures::executor::block_on_stream(client.backup()) {
-            let bytes = bytes?;
+        let backup = if may_be_stale { client.stale_backup().left_stream() } else { client.backup().right_stream() };
+        for bytes in futures::executor::block_on_stream(backup) {
+            let bytes = bytes.map_err(|error| match error {
+                client::Error::NotApplied(Cause::Deadline | Cause::Server(_)) if !may_be_stale => {
+                    anyhow!("no quorum has confirmed the backup ({error}); --stale takes what this member holds")
+                }
+                error => error.into(),
+            })?;
             check.update(&bytes);
             file.write_all(&bytes)?;
             progress.inc(bytes.len() as u64);
@@ -205,22 +221,25 @@ impl Restore {
         let founding = self.founding();
         founding.check()?;
         let path = self.data_dir.unwrap_or_else(|| default_data_dir(&self.name));
-        let mut contents = self.source.read()?;
-        if let Some(revisions) = self.bump_revision {
-            contents.bump(revisions)?;
-        }
+        let (directory, contents) = DataDir::begin_restore(&path, || {
+            let mut contents = self.source.read()?;
+            self.bump_revision.map_or(Ok(()), |revisions| contents.bump(revisions))?;
+            Ok(contents)
+        })?;
+        let jumps = !self.keep_revisions && self.bump_revision.is_none();
         let shard_count = match self.shards.map(usize::from).or(contents.shard_count) {
             Some(count) => count,
             None => default_shard_count(std::thread::available_parallelism()?.get(), false),
         };
-        let image = contents.into_image(shard_count, founding.members())?;
-        let identity = DataDir::lock(&path)?.found(&founding, &image, Term(1))?;
+        let numbering = if jumps { Numbering::Jump } else { Numbering::Continue };
+        let image = contents.into_image(shard_count, founding.members(), numbering)?;
+        let member = directory.found(&founding, &image, Term(1))?.member();
 
-        let (revision, cluster, member) = (image.position.revision, identity.cluster(), identity.member());
-        let path = path.display().to_string();
+        let (revision, path) = (image.position.revision, path.display().to_string());
+        let sequel = if jumps { "jump past any that were lost" } else { "go on from there" };
         Ok(out.show(
-            || json!({ "path": path, "revision": revision.0, "shards": shard_count, "cluster_id": cluster.0, "member_id": member.0 }),
-            |out| out.line(format_args!("Restored revision {revision} to {path}: member {member} of cluster {cluster}, shards: {shard_count}")),
+            || json!({ "path": path, "revision": revision.0, "shards": shard_count, "member_id": member.0 }),
+            |out| out.line(format_args!("Restored revision {revision} to {path}: member {member}, shards: {shard_count}. Revisions will {sequel}")),
         )?)
     }
 

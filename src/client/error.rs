@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::api::{self, Revision};
+use crate::api::{self, ClusterId, Revision};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -35,6 +35,12 @@ pub enum Cause {
     /// Names each endpoint that failed, and why.
     #[error("{0}")]
     Connection(Arc<str>),
+    /// The client's cluster is gone, and `by` answers in its place. A client keeps to one cluster, so make a new one.
+    #[error(
+        "cluster {cluster} has been replaced by cluster {by}{}: connect anew, and read again",
+        if *is_origin { ", which was restored or forced from it" } else { "" }
+    )]
+    Replaced { cluster: ClusterId, by: ClusterId, is_origin: bool },
     /// The runtime that carried the client has stopped.
     #[error("the client has stopped")]
     Stopped,

@@ -24,7 +24,8 @@ pub struct Changes {
 /// Every change to a span, once and in order, across lost connections and failovers. Dropping it cancels it.
 ///
 /// It waits out an outage of any length. It ends only with an error, such as
-/// [`Error::Compacted`](super::Error::Compacted) when it has fallen behind the history that is kept.
+/// [`Error::Compacted`](super::Error::Compacted) when it has fallen behind the history that is kept, or
+/// [`Cause::Replaced`](super::Cause::Replaced) when its cluster has been restored or forced.
 pub struct Watch {
     items: Items,
     revision: Revision,
@@ -112,8 +113,17 @@ impl Client {
         finite(self.open(Source::Range(range)), |item| if let Item::Chunk(chunk) = item { Some(chunk) } else { None })
     }
 
-    /// The bytes of a backup of the connected node. It fails if the connection is lost after the first.
+    /// The bytes of a backup with every acknowledged write. It fails if the connection is lost after the first.
     pub fn backup(&self) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
-        finite(self.open(Source::Backup), |item| if let Item::Data(bytes) = item { Some(bytes) } else { None })
+        finite(self.open(Source::Backup { may_be_stale: false }), data)
     }
+
+    /// The same of what the connected node holds, which needs no quorum and may lack acknowledged writes.
+    pub fn stale_backup(&self) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
+        finite(self.open(Source::Backup { may_be_stale: true }), data)
+    }
+}
+
+fn data(item: Item) -> Option<Bytes> {
+    if let Item::Data(bytes) = item { Some(bytes) } else { None }
 }

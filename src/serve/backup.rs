@@ -8,7 +8,7 @@ use futures::Stream;
 
 use super::pin::StreamPin;
 use super::{Permit, Service, unix_seconds};
-use crate::api::{Error, Op, Range, Request, Span};
+use crate::api::{AlarmRequest, Error, Request};
 use crate::backup::Writer;
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
@@ -24,11 +24,16 @@ struct Backup {
 
 impl Service {
     /// The bytes of a backup file, its SHA-256 trailer included. This node keeps its history while the stream is read.
-    pub fn backup(self: &Rc<Self>, caller: Caller) -> impl Stream<Item = Result<Bytes, Error>> + use<> {
-        futures::stream::try_unfold((self.clone(), caller, None), async |(service, caller, backup)| {
+    /// It has every acknowledged write, unless it `may_be_stale`.
+    pub fn backup(
+        self: &Rc<Self>,
+        caller: Caller,
+        may_be_stale: bool,
+    ) -> impl Stream<Item = Result<Bytes, Error>> + use<> {
+        futures::stream::try_unfold((self.clone(), caller, None), move |(service, caller, backup)| async move {
             let mut backup = match backup {
                 Some(backup) => backup,
-                None => service.begin_backup(&caller).await?,
+                None => service.begin_backup(&caller, may_be_stale).await?,
             };
             yield_once().await;
             service.node().authorize_root(&caller.held())?;
@@ -38,18 +43,16 @@ impl Service {
         })
     }
 
-    async fn begin_backup(self: &Rc<Self>, caller: &Caller) -> Result<Backup, Error> {
-        if self.node().primary().is_some() {
-            // After a linearizable read this node holds every acknowledged write. If the read fails the backup goes
-            // ahead all the same, since a cluster that has lost its quorum is just when one is wanted.
-            let read = Request::Kv(Op::Range(Range { span: Span::key("\0"), count_only: true, ..Range::default() }));
-            self.call(Call { request: read, caller: Caller::Internal, once: None }).await.ok();
+    async fn begin_backup(self: &Rc<Self>, caller: &Caller, may_be_stale: bool) -> Result<Backup, Error> {
+        if !may_be_stale {
+            // After a linearizable read this node holds every acknowledged write. No alarm refuses this one.
+            self.call(Call::internal(Request::Alarm(AlarmRequest::List))).await?;
         }
         let pinned = self.node().pin().ok_or(Error::NoPrimary)?;
         pinned.meta.auth.authorize_root(caller, unix_seconds())?;
         let permit = self.shared.reserve_reply(RESERVED_BYTES)?;
         Ok(Backup {
-            writer: Writer::new(pinned.position.revision, pinned.meta.clone()),
+            writer: Writer::new(self.node().header().cluster, pinned.position.revision, pinned.meta.clone()),
             pin: StreamPin::new(self, Some(pinned)),
             _permit: permit,
         })

@@ -13,6 +13,7 @@ mod pending;
 mod pin;
 mod range_stream;
 mod scheduler;
+mod stopping;
 mod waiting;
 mod watch;
 
@@ -32,6 +33,7 @@ pub use claims::{Claim, is_bulky};
 pub use limits::{HttpAccess, Permit, ServeLimits, TAB_STEP_BYTES, Tab};
 pub use pending::{Answers, BATCH_CALLS_MAX, ReplySink};
 pub use scheduler::Scheduler;
+pub use stopping::StopDelay;
 pub use waiting::Wait;
 pub use watch::WatchStream;
 
@@ -40,6 +42,7 @@ use self::limits::{Budget, Tabs};
 use self::offload::{Commissions, OffloadThread};
 use self::passwords::has_password_work;
 use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of};
+use self::stopping::Stopping;
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome, Request};
@@ -65,6 +68,7 @@ pub struct Shared {
     stream_budget: Arc<Budget>,
     tabs: Arc<Tabs>,
     hasher: Hasher,
+    stop_delay: StopDelay,
     /// By core.
     offload_threads: Vec<OffloadThread>,
 }
@@ -81,6 +85,7 @@ impl Shared {
             stream_budget: Budget::new(limits.stream_budget_bytes),
             tabs: Tabs::new(limits.connection_budget_bytes),
             hasher: Hasher::start()?,
+            stop_delay: StopDelay::default(),
             limits,
         })
     }
@@ -134,6 +139,7 @@ pub struct Service {
     /// Advanced only while the primary counts as lost.
     orphaned: Rc<Waiters>,
     primary_seen: Cell<Moment>,
+    stopping: Stopping,
     driver: OnceCell<Waker>,
     is_turn_due: Cell<bool>,
     was_called: Cell<bool>,
@@ -326,6 +332,7 @@ impl Service {
             serving: Rc::default(),
             orphaned: Rc::default(),
             primary_seen: Cell::new(shared.now()),
+            stopping: Stopping::default(),
             driver: OnceCell::new(),
             is_turn_due: Cell::new(false),
             was_called: Cell::new(false),

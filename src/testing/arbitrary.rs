@@ -45,7 +45,7 @@ impl<T: Arbitrary> Arbitrary for Option<T> {
 }
 
 structs! {
-    Revision { 0 } Term { 0 } ClusterId { 0 } LeaseId { 0 } WatchId { 0 } Secret { 0 }
+    Revision { 0 } Term { 0 } LeaseId { 0 } WatchId { 0 } Secret { 0 }
     Span { key end }
     Stamp { create_revision mod_revision version lease }
     Range {
@@ -67,7 +67,7 @@ structs! {
     Invocation { request once }
     Header { cluster member revision term }
     Reply { header response }
-    Info { header primary primary_urls shard_count request_bytes_max reply_bytes_max in_flight_max streams_max batch_calls_max core core_count }
+    Info { header primary primary_urls shard_count request_bytes_max reply_bytes_max in_flight_max streams_max batch_calls_max core core_count origin }
     LeaseInfo { id ttl_seconds granted_ttl_seconds keys }
     Member { id name peer_urls client_urls is_learner }
     MemberList { added members }
@@ -85,6 +85,7 @@ alternatives! { rng;
     i64 => [0, rng.i64(..)];
     u64 => [0, rng.u64(..)];
     u32 => [0, rng.u32(..)];
+    ClusterId => [Self(rng.u64(1..))];
     MemberId => [Self(rng.u64(1..))];
     Bytes => [Self::new(), (0..rng.usize(..20)).map(|_| rng.u8(..)).collect()];
     String => [Self::new(), (0..rng.usize(..8)).map(|_| rng.char(..)).collect()];

@@ -33,6 +33,8 @@ pub struct Info {
     /// The core that serves the connection.
     pub core: u32,
     pub core_count: u32,
+    /// The cluster that this one was restored or forced from.
+    pub origin: Option<ClusterId>,
 }
 
 pub fn put_request(out: &mut Vec<u8>, id: u64, request: &Request, once: Option<Once>) {
@@ -224,6 +226,7 @@ impl Encode for Info {
             batch_calls_max: self.batch_calls_max,
             core: self.core,
             core_count: self.core_count,
+            origin: self.origin.unwrap_or_default().0,
         };
         schema::Info::create(builder, &args)
     }
@@ -245,6 +248,7 @@ impl Decode for Info {
             batch_calls_max: table.batch_calls_max(),
             core: table.core(),
             core_count: table.core_count(),
+            origin: (table.origin() != 0).then(|| ClusterId(table.origin())),
         })
     }
 }

@@ -38,7 +38,7 @@ impl Kind {
     pub const WATCH: Self = Self(4);
     /// A `RangeRequest`. Opens a stream of `REPLY`.
     pub const RANGE: Self = Self(5);
-    /// Empty. Opens a stream of `DATA`.
+    /// Empty, or [`STALE_BACKUP`]. Opens a stream of `DATA`.
     pub const BACKUP: Self = Self(6);
     /// A u32: how many more bytes of bodies the stream may send.
     pub const CREDIT: Self = Self(7);
@@ -59,6 +59,9 @@ impl Kind {
     pub const END: Self = Self(134);
     pub const RESULTS: Self = Self(135);
 }
+
+/// Asks for a backup even if no quorum confirms it.
+pub const STALE_BACKUP: &[u8] = &[1];
 
 /// Appends a frame whose body is `body` as it stands.
 #[inline]

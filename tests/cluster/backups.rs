@@ -34,7 +34,7 @@ fn a_backup_taken_under_load_restores_with_another_shard_count_to_identical_cont
 
     let mut copy = Cluster::plan(3, "http", &["--shards=3"]);
     for node in &copy.nodes {
-        succeeds(restore(&file, node).arg("--shards=3"));
+        succeeds(restore(&file, node).args(["--shards=3", "--keep-revisions"]));
     }
     copy.start_all();
     let client = copy.client();
@@ -116,33 +116,15 @@ fn a_save_that_fails_leaves_the_earlier_backup_alone() {
 }
 
 #[test]
-fn a_member_that_has_lost_its_quorum_can_be_backed_up_and_can_force_a_new_cluster() {
+fn a_member_with_no_quorum_gives_a_backup_only_if_a_stale_one_is_asked_for() {
     let (mut cluster, directory) = (Cluster::start(3, &[]), scratch());
-    let load = Load::start(&cluster.client_config());
-    load.wait_for_progress();
-    let survivor = cluster.primary();
-    load.finish_and_check(&cluster);
-    let expected = cluster.client().execute(Range::new(Span::all())).wait().unwrap();
+    let (file, revision) = (directory.path().join("backup"), cluster.client().put("key", "value").wait().unwrap());
+    cluster.assert_replicas_agree(revision);
+    [1, 2].into_iter().for_each(|index| cluster[index].kill());
 
-    let mut node = cluster.nodes.remove(survivor);
-    cluster.nodes.iter_mut().for_each(Node::kill);
-    succeeds(&mut save(&directory.path().join("backup"), &node));
-    node.stop();
-    node.flags.push("--force-new-cluster".into());
-    node.start();
-    node.wait_for_log("forced a new cluster");
-    let past = Range { revision: expected.header.revision, ..Range::new(Span::all()) };
-    let forced = node.client().execute(past).wait().unwrap();
-    assert_eq!(forced.result, expected.result);
-    assert!(forced.header.cluster != expected.header.cluster && forced.header.term > expected.header.term);
-    assert_eq!(node.client().members().wait().unwrap().len(), 1);
-    let written = node.client().put("after", "").wait().unwrap();
-
-    node.kill();
-    node.flags.pop();
-    node.start();
-    node.wait_until_serving();
-    cluster.nodes = vec![node];
-    cluster.add("second", false);
-    cluster.assert_replicas_agree(written);
+    let mut confirmed = snapshot::command("save", &file);
+    let output = confirmed.args(["--endpoints", &cluster[0].client_url(), "--command-timeout=1s"]).output().unwrap();
+    assert!(!output.status.success() && !file.exists());
+    succeeds(save(&file, &cluster[0]).arg("--stale"));
+    assert!(succeeds(&mut snapshot::command("status", &file)).contains(&format!("revision: {revision}\n")));
 }

@@ -47,10 +47,15 @@ fn a_flipped_bit_is_named_by_file_and_offset_and_the_member_is_rebuilt_from_its_
 #[test]
 fn a_member_whose_data_differs_is_named_by_an_alarm_that_stops_writes_until_it_is_rebuilt() {
     let directory = scratch();
+    // Founders that were restored from different clusters would refuse each other.
+    let mut source = Node::new("source", &[]);
     let [common, odd] = ["common", "odd"].map(|value| {
-        let (source, file) = (Node::alone(&[]), directory.path().join(value));
+        let file = directory.path().join(value);
+        source.start();
         source.client().put("key", value).wait().unwrap();
         succeeds(&mut save(&file, &source));
+        source.kill();
+        fs::remove_dir_all(source.data_dir()).unwrap();
         file
     });
     let mut cluster = Cluster::plan(3, "http", &["--corrupt-check-time=500ms"]);

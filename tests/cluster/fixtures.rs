@@ -79,7 +79,7 @@ fn assert_serves_the_fixture(mut node: Node) {
 
 fn assert_restores(file: &Path, flags: &[&str]) {
     let node = Node::new("restored", &[]);
-    succeeds(restore(file, &node).arg("--shards=3").args(flags));
+    succeeds(restore(file, &node).args(["--shards=3", "--keep-revisions"]).args(flags));
     assert_serves_the_fixture(node);
 }
 

@@ -80,7 +80,7 @@ fn a_wiped_member_never_votes_as_its_former_self() {
         cluster[0].start();
         cluster[0].expect_failure(&["another data directory", &format!("flotilla member remove {}", ids[0])]);
     }
-    assert_eq!(cluster[2].client().status().wait().unwrap().primary, None);
+    assert_eq!(cluster[2].metric("etcd_server_has_leader"), 0.0);
 
     cluster[1].start();
     cluster.remove(0);
@@ -98,7 +98,7 @@ fn founders_that_disagree_say_so_and_elect_nobody() {
         cluster.nodes.iter_mut().for_each(Node::start);
         for node in &cluster.nodes {
             node.wait_for_log(complaint);
-            assert_eq!(node.client().status().wait().unwrap().primary, None);
+            assert_eq!(node.metric("etcd_server_has_leader"), 0.0);
         }
     }
 }

@@ -36,7 +36,7 @@ func (p *pair) changeSides() {
 	}
 	p.connect(
 		startPrepared(t, 1, restorer("COMPAT_ETCDUTL", exported), program(t, "COMPAT_ETCD"), "--log-level=error")[0],
-		startPrepared(t, 1, restorer("COMPAT_FLOTILLA", ofEtcd, "--shards=3"),
+		startPrepared(t, 1, restorer("COMPAT_FLOTILLA", ofEtcd, "--shards=3", "--keep-revisions"),
 			program(t, "COMPAT_FLOTILLA"), "serve", steadyElections)[0],
 	)
 }

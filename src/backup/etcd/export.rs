@@ -8,16 +8,18 @@ use sha2::{Digest, Sha256};
 
 use super::bolt_writer::{BoltWriter, Pair};
 use super::schema::{self, RevisionKey};
-use crate::api::{AuthRequest, AuthResponse, KeyValue, Stamp};
+use crate::api::{AuthRequest, AuthResponse, KeyValue, Revision, Stamp};
 use crate::backup::Contents;
 
 /// `file` is empty.
 pub fn export(contents: &Contents, file: &mut (impl Read + Write + Seek)) -> io::Result<()> {
     let mut database = BoltWriter::new(BufWriter::with_capacity(1 << 20, &mut *file))?;
-    database.bucket(schema::KEYS, versions(&contents.versions))?;
-    let mark = RevisionKey { revision: contents.compacted, sub_revision: 0, is_deletion: false }.encode();
+    // etcd knows no gaps, and would answer for a lost revision.
+    let compacted = contents.gaps.last().map_or(contents.compacted, |gap| gap.resumed.max(contents.compacted));
+    database.bucket(schema::KEYS, versions(kept_from(compacted, &contents.versions)))?;
+    let mark = RevisionKey { revision: compacted, sub_revision: 0, is_deletion: false }.encode();
     let marks = [schema::COMPACTION_FINISHED, schema::COMPACTION_BEGUN].map(|key| (key.to_vec(), mark.clone()));
-    database.bucket(schema::META, marks.into_iter().filter(|_| contents.compacted.0 > 0))?;
+    database.bucket(schema::META, marks.into_iter().filter(|_| compacted.0 > 0))?;
     let leases = contents.leases.iter().map(|(id, &ttl_seconds)| {
         (id.0.to_be_bytes().to_vec(), schema::Lease { id: id.0, ttl_seconds }.encode_to_vec())
     });
@@ -38,10 +40,19 @@ pub fn export(contents: &Contents, file: &mut (impl Read + Write + Seek)) -> io:
     file.write_all(&hash.finalize())
 }
 
+/// What a compaction at `mark` leaves.
+fn kept_from(mark: Revision, versions: &[KeyValue]) -> impl Iterator<Item = &KeyValue> {
+    let earlier = versions.iter().take_while(|kv| kv.mod_revision() <= mark);
+    let newest: foldhash::HashMap<_, _> = earlier.map(|kv| (kv.key(), kv.mod_revision())).collect();
+    versions
+        .iter()
+        .filter(move |kv| kv.mod_revision() >= mark || (!kv.is_deletion() && newest[kv.key()] == kv.mod_revision()))
+}
+
 /// Numbered anew within each revision, because etcd gives every change a number of its own.
-fn versions(versions: &[KeyValue]) -> impl Iterator<Item = Pair> {
+fn versions<'a>(versions: impl Iterator<Item = &'a KeyValue>) -> impl Iterator<Item = Pair> {
     let mut last: Option<RevisionKey> = None;
-    versions.iter().map(move |kv| {
+    versions.map(move |kv| {
         let Stamp { create_revision, mod_revision, version, lease } = kv.stamp();
         let sub_revision =
             last.take().filter(|last| last.revision == mod_revision).map_or(0, |last| last.sub_revision + 1);

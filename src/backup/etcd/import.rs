@@ -25,9 +25,12 @@ pub fn import(file: impl Read + Seek) -> Result<Contents, BackupError> {
     let mut contents = Contents { revision: Revision::FIRST, ..Contents::default() };
 
     database.take_bucket(schema::KEYS, |key, value| {
-        let kv = version(RevisionKey::decode(key).ok_or(Undecodable)?, decode(value)?)?;
-        contents.revision = contents.revision.max(kv.mod_revision());
-        contents.versions.push(kv);
+        let key = RevisionKey::decode(key).ok_or(Undecodable)?;
+        contents.revision = contents.revision.max(key.revision);
+        // A restore with `--bump-revision` leaves an empty record, which stands only for its revision.
+        if !value.is_empty() {
+            contents.versions.push(version(key, decode(value)?)?);
+        }
         Ok(())
     })?;
     database.take_bucket(schema::META, |key, value| {
@@ -103,4 +106,33 @@ fn import_auth(database: &mut BoltReader<impl Read + Seek>, contents: &mut Conte
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use super::*;
+    use crate::backup::etcd::bolt_writer::BoltWriter;
+
+    #[test]
+    fn the_empty_record_of_a_bumped_restore_gives_its_revision_and_no_key() {
+        let at = |revision| RevisionKey { revision: Revision(revision), sub_revision: 0, is_deletion: false }.encode();
+        let put = schema::Version {
+            key: b"key".into(),
+            create_revision: 2,
+            mod_revision: 2,
+            version: 1,
+            ..Default::default()
+        };
+        let mut file = Cursor::default();
+        let mut database = BoltWriter::new(&mut file).unwrap();
+        database.bucket(schema::KEYS, [(at(2), put.encode_to_vec()), (at(1002), Vec::new())]).unwrap();
+        database.bucket(schema::META, [(schema::COMPACTION_BEGUN.to_vec(), at(1002))]).unwrap();
+        database.finish().unwrap();
+
+        let contents = import(Cursor::<Vec<u8>>::new(file.into_inner())).unwrap();
+        assert_eq!((contents.revision, contents.compacted), (Revision(1002), Revision(1002)));
+        assert_eq!((contents.key_count(), contents.version_count()), (1, 1));
+    }
 }

@@ -10,7 +10,9 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::member::alarm_text;
-use crate::api::{AlarmRequest, Error, Member, MemberRequest, ReplicaHash, Revision, ShardStatus, Status};
+use crate::api::{
+    Alarm, AlarmKind, AlarmRequest, Error, Member, MemberRequest, ReplicaHash, Revision, ShardStatus, Status,
+};
 use crate::cli::connection::connect_to;
 use crate::cli::exit::complain;
 use crate::cli::output::{Format, Printer, header_json};
@@ -36,7 +38,11 @@ enum Question {
     /// Shows each endpoint's role, size and place in the log
     Status,
     /// Checks that each endpoint can do a linearizable read, and that no alarm is raised
-    Health,
+    Health {
+        /// Pass even if this alarm is raised, as a rolling restart that raises the quota must
+        #[arg(long, value_name = "ALARM", value_parser = ["NOSPACE"])]
+        exclude: Option<String>,
+    },
     /// Shows the hash of each endpoint's keys and history
     Hashkv {
         /// Hash up to this revision, to compare members that are taking writes
@@ -45,7 +51,7 @@ enum Question {
     },
 }
 
-/// It needs no quorum, so that a broken cluster can be looked at.
+/// A member that has had a quorum since it started needs none now, so that a broken cluster can be looked at.
 pub async fn known_members(client: &Client) -> client::Result<Vec<Member>> {
     Ok(client.execute(MemberRequest::List { linearizable: false }).await?.result.members)
 }
@@ -177,7 +183,7 @@ fn status_row(url: &str, status: &Answer<Status>) -> [String; 10] {
 }
 
 /// How long the check took, and what is wrong.
-async fn check_health(url: &str, config: &Config) -> (Duration, Option<String>) {
+async fn check_health(url: &str, config: &Config, allows_no_space: bool) -> (Duration, Option<String>) {
     let started = Instant::now();
     let alarms = ask(url, config, async |client| {
         match client.get("health").await {
@@ -186,7 +192,8 @@ async fn check_health(url: &str, config: &Config) -> (Duration, Option<String>) 
             Err(error) => Err(error),
         }
     });
-    let trouble = match alarms.await {
+    let counts = |alarm: &Alarm| !(allows_no_space && alarm.kind == AlarmKind::NoSpace);
+    let trouble = match alarms.await.map(|alarms| Vec::from_iter(alarms.result.into_iter().filter(counts))) {
         Ok(alarms) if alarms.is_empty() => None,
         Ok(alarms) => Some(format!("Active Alarm(s): {}", Vec::from_iter(alarms.iter().map(alarm_text)).join(", "))),
         Err(error) => Some(format!("{error:#}")),
@@ -194,8 +201,8 @@ async fn check_health(url: &str, config: &Config) -> (Duration, Option<String>) 
     (started.elapsed(), trouble)
 }
 
-async fn health(urls: &[String], config: &Config, out: &mut Printer) -> anyhow::Result<()> {
-    let checks = join_all(urls.iter().map(|url| check_health(url, config))).await;
+async fn health(urls: &[String], config: &Config, allows_no_space: bool, out: &mut Printer) -> anyhow::Result<()> {
+    let checks = join_all(urls.iter().map(|url| check_health(url, config, allows_no_space))).await;
     let results = || urls.iter().zip(&checks).map(|(url, (took, trouble))| (url, format!("{took:?}"), trouble));
     let json = |(url, took, trouble): (_, _, &Option<_>)| json!({ "endpoint": url, "health": trouble.is_none(), "took": took, "error": trouble });
     let print = |out: &mut Printer| {
@@ -218,7 +225,7 @@ impl EndpointArguments {
     pub async fn run(self, client: &Client, config: &Config, out: &mut Printer) -> anyhow::Result<()> {
         let urls = self.targets.urls(client, config).await?;
         match self.question {
-            Question::Health => health(&urls, config, out).await,
+            Question::Health { exclude } => health(&urls, config, exclude.is_some(), out).await,
             Question::Status => Survey::take(urls, config, Client::status).await.show(
                 ("Status", status_json),
                 (STATUS_TITLES, status_row),

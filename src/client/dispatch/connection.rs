@@ -142,7 +142,7 @@ impl Connection {
         self.asked.is_some_and(|asked| asked + duration <= now)
     }
 
-    fn has_primary(&self) -> bool {
+    pub fn has_primary(&self) -> bool {
         self.info.as_ref().is_some_and(|info| info.primary.is_some())
     }
 

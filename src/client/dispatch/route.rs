@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, ConnectionId, SILENCE};
 use super::cores::Cores;
-use super::job::Job;
+use super::job::{Job, Work};
 use super::{Dispatcher, backoff, sooner};
 use crate::api::ClusterId;
 use crate::client::{Cause, Endpoint};
@@ -141,6 +141,7 @@ impl Dispatcher {
         let router = &mut self.router;
         let cluster = *router.cluster.get_or_insert(info.header.cluster);
         if cluster != info.header.cluster {
+            self.give_up_if_replaced(id, cluster, &info);
             return Err(format!("it is in cluster {}, not {cluster}", info.header.cluster));
         }
         if self.config.follow_primary && !info.primary_urls.is_empty() {
@@ -162,6 +163,27 @@ impl Dispatcher {
         }
         self.choose();
         Ok(())
+    }
+
+    /// Another cluster has answered on `id`. One stray endpoint ends nothing, while the client's own cluster may be alive.
+    fn give_up_if_replaced(&mut self, id: ConnectionId, cluster: ClusterId, info: &Info) {
+        let Router { connections, failures, .. } = &self.router;
+        let is_origin = info.origin == Some(cluster);
+        let is_out = |endpoint: &Endpoint| {
+            let is_open = |connection: &&Connection| connection.endpoint == *endpoint;
+            match connections.iter().find(is_open) {
+                Some(connection) if connection.id == id => true,
+                Some(connection) if connection.info.is_some() => is_origin && !connection.has_primary(),
+                _ => failures.iter().any(|(failed, _)| failed == endpoint),
+            }
+        };
+        if !connections.iter().any(|connection| connection.is_working(self.now))
+            && self.config.endpoints.iter().all(is_out)
+        {
+            for key in self.keys_where(|job| !matches!(job.work, Work::Timer)) {
+                self.give_up(key, Cause::Replaced { cluster, by: info.header.cluster, is_origin });
+            }
+        }
     }
 
     fn move_jobs(&mut self, from: ConnectionId, chosen: impl Fn(&Job) -> bool) {

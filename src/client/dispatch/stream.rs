@@ -21,7 +21,7 @@ const CREDIT_BATCH_BYTES: u32 = STREAM_CREDIT_BYTES / 4;
 pub(in crate::client) enum Source {
     Watch(WatchCreate),
     Range(Range),
-    Backup,
+    Backup { may_be_stale: bool },
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,7 +68,7 @@ impl Stream {
     }
 
     pub fn is_resumable(&self) -> bool {
-        !(self.has_started && matches!(self.source, Source::Backup))
+        !(self.has_started && matches!(self.source, Source::Backup { .. }))
     }
 
     pub fn put_opening(&self, out: &mut Vec<u8>, id: u64) {
@@ -83,7 +83,9 @@ impl Stream {
                 return;
             }
             Source::Range(range) => wire::put_message(out, Kind::RANGE, id, range),
-            Source::Backup => wire::put_frame(out, Kind::BACKUP, id, &[]),
+            Source::Backup { may_be_stale } => {
+                wire::put_frame(out, Kind::BACKUP, id, if *may_be_stale { wire::STALE_BACKUP } else { &[] });
+            }
         }
         wire::put_frame(out, Kind::CREDIT, id, &BULK_CREDIT_BYTES.to_le_bytes());
     }
@@ -168,8 +170,8 @@ impl Dispatcher {
                 }
             }
             (Kind::REPLY, Source::Range(_)) => Some(stream.accept_chunk(frame.decode()?)?),
-            (Kind::DATA, Source::Backup) => Some(Item::Data(frame.shared_body())),
-            (Kind::END, Source::Range(_) | Source::Backup) => None,
+            (Kind::DATA, Source::Backup { .. }) => Some(Item::Data(frame.shared_body())),
+            (Kind::END, Source::Range(_) | Source::Backup { .. }) => None,
             _ => return Err(api::Error::Malformed),
         };
         // Only a range's last chunk has a count. Ending there means that a lost END can't make it resume.

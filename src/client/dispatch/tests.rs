@@ -333,8 +333,20 @@ fn a_server_of_another_cluster_gets_no_request() {
     world.fail_over();
     let key = world.call(put());
     world.run(5020);
-    assert!(world.outcome(key).unwrap().unwrap_err().to_string().contains("in cluster 2, not 1"));
+    let replaced = Cause::Replaced { cluster: ClusterId(1), by: ClusterId(2), is_origin: false };
+    assert_eq!(world.outcome(key), Some(Err(Error::NotApplied(replaced))));
     assert!(world.servers[A].got.is_empty());
+}
+
+#[test]
+fn a_stray_endpoint_ends_no_call_during_an_election() {
+    let mut world = World::settled(&[B, C, A], |config| config.follow_primary = false);
+    world.servers[A].cluster = 2;
+    world.fail_over();
+    world.primary = None;
+    let key = world.call(put());
+    world.run(1000);
+    assert_eq!(world.outcome(key), None);
 }
 
 #[test]

@@ -6,15 +6,19 @@
 mod alarms;
 mod leases;
 mod lessor;
+mod lineage;
 mod members;
+
+use std::sync::Arc;
 
 pub use alarms::Alarms;
 pub use leases::{Lease, LeaseTime, Leases};
 pub use lessor::Lessor;
+pub use lineage::{Gap, Lineage, Numbering};
 pub use members::Members;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::api::{Alarm, LeaseId, Member, MemberId, Revision};
+use crate::api::{Alarm, ClusterId, LeaseId, Member, MemberId, Revision};
 use crate::engine::auth::{AuthChange, AuthState};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,6 +30,7 @@ pub struct Meta {
     /// The oldest readable revision; 0 if nothing has been compacted.
     pub compacted: Revision,
     pub format: Format,
+    pub lineage: Arc<Lineage>,
 }
 
 /// What the cluster's logs and peer messages may hold. It rises by a logged step, once every member can read the next.
@@ -72,6 +77,7 @@ pub enum MetaChange {
         deadlines: Vec<(LeaseId, LeaseTime)>,
     },
     RaiseFormat(Format),
+    SetLineage(Box<Lineage>),
 }
 
 impl MetaChange {
@@ -106,6 +112,7 @@ impl Meta {
             MetaChange::DisarmAlarm(alarm) => self.alarms.disarm(*alarm),
             MetaChange::Compact(revision) => self.compacted = *revision,
             MetaChange::RaiseFormat(format) => self.format = self.format.max(*format),
+            MetaChange::SetLineage(lineage) => self.lineage = Arc::new(Lineage::clone(lineage)),
             MetaChange::PutLease(id, lease) => self.leases.put(*id, *lease),
             MetaChange::RevokeLease(id) => self.leases.remove(*id),
             MetaChange::RenewLease(id) => self.leases.set_deadline(*id, None),
@@ -118,6 +125,19 @@ impl Meta {
         }
     }
 
+    /// Makes this the state that a cluster is founded on. Its founders all run this build, or could not have read it.
+    pub fn descend(&mut self, lineage: Lineage) {
+        (self.format, self.lineage) = (Format::NEWEST, Arc::new(lineage));
+    }
+
+    /// The same for the state of the cluster that was founded as `founded`, of which writes may be lost.
+    pub fn leave_cluster(&mut self, founded: ClusterId) {
+        let Lineage { cluster, origin, gaps, due } = Lineage::clone(&self.lineage);
+        // No client has seen a cluster that never began.
+        let origin = if due.is_some() { origin } else { cluster.or(Some(founded)) };
+        self.descend(Lineage::descending_from(origin, gaps, Numbering::Jump));
+    }
+
     /// Changes that rebuild this state from the default: the form that checkpoints and backups store. Leases are
     /// visited lazily, so a million of them can be written in small steps.
     pub fn into_changes(self) -> impl Iterator<Item = MetaChange> + Send {
@@ -126,6 +146,9 @@ impl Meta {
         changes.extend(self.alarms.iter().map(MetaChange::RaiseAlarm));
         changes.push(MetaChange::Compact(self.compacted));
         changes.extend((self.format > Format::V1).then_some(MetaChange::RaiseFormat(self.format)));
+        if *self.lineage != Lineage::default() {
+            changes.push(MetaChange::SetLineage(Box::new(Lineage::clone(&self.lineage))));
+        }
         changes.push(MetaChange::LeaseClock { now: self.leases.clock(), deadlines: Vec::new() });
         changes.into_iter().chain(self.leases.into_entries().map(|(id, lease)| MetaChange::PutLease(id, lease)))
     }

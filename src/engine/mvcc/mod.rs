@@ -72,6 +72,11 @@ pub trait Replica {
 
     fn compacted(&self) -> Revision;
 
+    /// If a restore has lost `revision`, where history resumes.
+    fn resumption_after(&self, _revision: Revision) -> Option<Revision> {
+        None
+    }
+
     /// Who may read what, if that may have changed since `seen` was last passed in. It is no older than a `present`
     /// that was read before.
     fn auth_since(&self, _seen: &mut u64) -> Option<AuthState> {

@@ -8,6 +8,7 @@ use crate::engine::types::ShardId;
 
 #[derive(Clone, Debug)]
 pub struct Identity {
+    /// As its founders derived it. A restored or forced cluster shows clients another.
     pub cluster: ClusterId,
     pub member: MemberId,
     pub name: String,
@@ -27,8 +28,10 @@ impl Identity {
 pub trait Host: Send + Sync {
     /// Has the core's driver poll it soon.
     fn wake(&self, core: usize);
-    /// Only tokens with a fixed expiry use the time of day.
+    /// The time of day, for tokens with a fixed expiry.
     fn unix_seconds(&self) -> u64;
+    /// The same, for the revision that a restored cluster jumps to.
+    fn unix_micros(&self) -> u64;
     /// Fit for secrets.
     fn entropy(&self) -> [u8; 32];
 }

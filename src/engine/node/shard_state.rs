@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
@@ -12,7 +13,7 @@ use smallvec::SmallVec;
 use super::NodeLimits;
 use crate::api::{AlarmKind, Error, Op, Revision, Term};
 use crate::engine::auth::AuthState;
-use crate::engine::meta::{Alarms, Format, Members, Meta};
+use crate::engine::meta::{Alarms, Format, Lineage, Members, Meta};
 use crate::engine::mvcc::{Partition, WARMED_KEYS};
 use crate::engine::order::{Receipts, Record};
 use crate::engine::types::{Position, ShardId, ShardSet};
@@ -29,6 +30,7 @@ pub(super) struct Policy {
     pub compacted: Revision,
     /// Nothing of a later format may be logged or sent.
     pub format: Format,
+    pub lineage: Arc<Lineage>,
 }
 
 impl Policy {
@@ -39,6 +41,7 @@ impl Policy {
             alarms: meta.alarms.clone(),
             compacted: meta.compacted,
             format: meta.format,
+            lineage: meta.lineage.clone(),
         }
     }
 

@@ -20,7 +20,7 @@ use super::shard_state::{Loan, Loans, ShardState};
 use super::status::{Counters, Gauges};
 use super::visibility::Visibility;
 use super::{Halt, Host, Identity, Settings};
-use crate::api::{Header, MemberId, Revision, Term};
+use crate::api::{ClusterId, Header, MemberId, Revision, Term};
 use crate::engine::auth::TokenUses;
 use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
@@ -36,6 +36,8 @@ pub struct Node {
     /// Copies of the visibility's position and of whether it may be served, for readers that take no lock.
     pub(super) exposed: CachePadded<AtomicPosition>,
     pub(super) is_serving: AtomicBool,
+    /// The id that clients are shown.
+    pub(super) cluster: AtomicU64,
     /// Each grows when the thing it names changes, so that a core can keep its own copy.
     pub(super) policy_version: Version,
     pub(super) notices_version: CachePadded<Version>,
@@ -113,6 +115,7 @@ impl Node {
         Arc::new(Self {
             shards: (0..identity.shard_count).map(shard).collect(),
             cores: (0..identity.core_count).map(core).collect(),
+            cluster: AtomicU64::new(identity.cluster.0),
             formats: Mutex::new([(identity.member, Format::NEWEST)].into()),
             identity,
             settings,
@@ -170,7 +173,7 @@ impl Node {
     }
 
     pub(super) fn header_at(&self, revision: Revision) -> Header {
-        let Identity { cluster, member, .. } = self.identity;
+        let (cluster, member) = (ClusterId(self.cluster.load(Acquire)), self.identity.member);
         Header { cluster, member, revision, term: Term(self.term.load(Acquire)) }
     }
 

@@ -11,7 +11,7 @@ use super::mail::Outbox;
 use super::shard_state::Policy;
 use crate::api::{Member, Revision};
 use crate::engine::auth::AuthState;
-use crate::engine::meta::{Meta, MetaChange};
+use crate::engine::meta::{Lineage, Meta, MetaChange};
 use crate::engine::mvcc::{Partition, Replica};
 use crate::engine::order::{Notice, Notices, PositionCell};
 use crate::engine::types::{LogIndex, Position, Seq, ShardId};
@@ -73,16 +73,16 @@ impl Node {
         Policy::of(&self.visibility.lock().meta)
     }
 
-    /// The users and roles as of the end of the applied log. A node that has just started knows no better.
-    pub(super) fn staged_auth(&self) -> AuthState {
+    /// `None` while this node doesn't know which cluster it is of: it is joining, or the cluster has yet to begin.
+    pub fn lineage(&self) -> Option<Arc<Lineage>> {
+        let meta = &self.visibility.lock().meta;
+        (meta.lineage.due.is_none() && meta.members.iter().next().is_some()).then(|| meta.lineage.clone())
+    }
+
+    /// The exposed position, if it is known not to be behind what an earlier process showed.
+    pub(super) fn confirmed(&self) -> Option<Position> {
         let visibility = self.visibility.lock();
-        let mut auth = visibility.meta.auth.clone();
-        for (_, change) in &visibility.unexposed {
-            if let MetaChange::Auth(change) = change {
-                auth.apply(change);
-            }
-        }
-        auth
+        (visibility.is_confirmed && visibility.meta.lineage.due.is_none()).then_some(visibility.position)
     }
 
     pub(super) fn leases_size_bytes(&self) -> u64 {
@@ -144,12 +144,12 @@ impl Node {
     pub(super) fn rebase(&self, position: Position, meta: Option<Meta>) {
         let mut visibility = self.visibility.lock();
         visibility.floor = visibility.floor.max(position);
-        self.update_serving(&visibility);
         if let Some(meta) = meta {
             visibility.meta = meta;
             visibility.unexposed.clear();
-            self.policy_version.bump();
+            self.note_new_policy(&visibility.meta);
         }
+        self.update_serving(&visibility);
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {
@@ -174,8 +174,16 @@ impl Node {
         }
     }
 
+    fn note_new_policy(&self, meta: &Meta) {
+        self.cluster.store(meta.lineage.cluster.unwrap_or(self.identity.cluster).0, Release);
+        self.policy_version.bump();
+    }
+
     fn update_serving(&self, visibility: &Visibility) {
-        let is_serving = visibility.is_confirmed && visibility.position >= visibility.floor && !visibility.is_withdrawn;
+        let is_serving = visibility.is_confirmed
+            && visibility.position >= visibility.floor
+            && !visibility.is_withdrawn
+            && visibility.meta.lineage.due.is_none();
         if self.is_serving.load(Acquire) != is_serving {
             self.is_serving.store(is_serving, Release);
         }
@@ -189,7 +197,7 @@ impl Node {
         while let Some((_, change)) = visibility.unexposed.pop_front_if(|(seq, _)| *seq <= position.seq) {
             visibility.meta.apply(&change);
             if !change.is_about_leases() {
-                self.policy_version.bump();
+                self.note_new_policy(&visibility.meta);
             }
         }
         // After the policy's version, so that whoever reads at this position checks against its permissions.
@@ -288,6 +296,10 @@ impl Replica for Node {
 
     fn compacted(&self) -> Revision {
         self.visibility.lock().meta.compacted
+    }
+
+    fn resumption_after(&self, revision: Revision) -> Option<Revision> {
+        self.visibility.lock().meta.lineage.resumption_after(revision)
     }
 
     fn auth_since(&self, seen: &mut u64) -> Option<AuthState> {

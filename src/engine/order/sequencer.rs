@@ -87,6 +87,11 @@ impl<C: PositionCell> Sequencer<C> {
         self.newest.step(count)
     }
 
+    /// Moves the last position taken on to `revision`. The caller took it, and has every shard.
+    pub fn skip_to(&self, revision: Revision) {
+        self.newest.store(Position { revision, ..self.newest() });
+    }
+
     /// The shard's records are committed up to `bound`, or all of them are.
     pub fn raise_bound(&self, shard: ShardId, bound: Option<Position>) {
         self.bounds[shard.index()].store(bound.unwrap_or(UNBOUNDED));

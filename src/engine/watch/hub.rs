@@ -90,8 +90,15 @@ impl Hub {
         let present = replica.present();
         match (request, present) {
             (WatchRequest::Create(create), Some(present)) => {
-                if let Err(error) = self.create(now, stream, &create, present, reader) {
-                    self.refuse(replica, stream, error);
+                match (
+                    self.create(now, stream, &create, present, reader),
+                    replica.resumption_after(create.start_revision),
+                ) {
+                    (Err(error), _) => self.refuse(replica, stream, error),
+                    (Ok(key), Some(resumed)) => {
+                        self.end_unasked(key, Revision(0), Notice::Compacted(resumed.max(replica.compacted())));
+                    }
+                    (Ok(_), None) => {}
                 }
             }
             (WatchRequest::Create(_), None) => self.refuse(replica, stream, Error::NoPrimary),
@@ -176,7 +183,7 @@ impl Hub {
         create: &WatchCreate,
         present: Revision,
         reader: &Caller,
-    ) -> Result<(), Error> {
+    ) -> Result<WatcherKey, Error> {
         let interest = Interest::new(create);
         let watch_bytes = self.watch_bytes + watch_bytes(&interest.span);
         let flooded = self.is_flooded(id);
@@ -219,7 +226,7 @@ impl Hub {
             self.notify_on_timer(key, now);
         }
         self.admit(key, present);
-        Ok(())
+        Ok(key)
     }
 
     /// Removes a watcher, with a last word to its client.

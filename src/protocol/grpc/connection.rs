@@ -12,11 +12,12 @@ use bytes::{Buf, Bytes};
 use futures::future::{FutureExt, LocalBoxFuture};
 use futures::io::{AsyncRead, AsyncWrite};
 use futures::stream::{FuturesUnordered, StreamExt};
-use h2::{Ping, PingPong, RecvStream};
+use h2::RecvStream;
 use http::header::CONTENT_TYPE;
 use slab::Slab;
 
 use super::inbox::{Delivery, Inbox};
+use super::liveness::Liveness;
 use super::responder::{Backlog, Outgoing, Responder};
 use super::socket::CoalescingSocket;
 use super::streams::{EXCHANGE_BYTES, Exchange, body_of, poll_data};
@@ -27,7 +28,7 @@ use crate::metrics::GrpcCall;
 use crate::protocol::etcd::STALL_TIMEOUT;
 use crate::protocol::etcd::call::{GRPC_NAMES, Metadata};
 use crate::protocol::etcd::framing::Deframer;
-use crate::protocol::etcd::inbound::{self, message_bytes_max, unless_stalled};
+use crate::protocol::etcd::inbound::{self, message_bytes_max};
 use crate::protocol::etcd::methods::{Handler, Method, Translation};
 use crate::protocol::etcd::outbound::Chunk;
 use crate::protocol::etcd::status::{Code, Status};
@@ -35,9 +36,6 @@ use crate::serve::{ReplySink, Service, TAB_STEP_BYTES, Tab};
 
 /// How often deadlines and the backlog are looked at, while there are any.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
-
-/// How often a client must prove that it is still there. A silent watch would otherwise outlive it for ever.
-const PING_INTERVAL: Duration = Duration::from_hours(2);
 
 /// About what a call in the store's hands takes, besides its message.
 const SUBMITTED_BYTES: usize = 1 << 10;
@@ -65,7 +63,7 @@ pub struct Connection<S> {
     /// When the client was last seen to keep up, and how much it had read by then.
     kept_up: (Instant, u64),
     next_sweep: Option<LocalBoxFuture<'static, ()>>,
-    client_lost: LocalBoxFuture<'static, ()>,
+    liveness: Liveness,
 }
 
 /// It stays, emptied, if its call is given up before the reply.
@@ -90,7 +88,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let inbox = Rc::<Inbox>::default();
         let pings = http2.ping_pong().expect("only this takes the connection's pings");
         Self {
-            client_lost: ping_until_silent(Rc::clone(&service), pings).boxed_local(),
+            liveness: Liveness::new(Rc::clone(&service), pings),
             tab: service.open_tab(),
             service,
             certificate,
@@ -134,7 +132,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             self.send_replies();
             let was_full = !self.has_room();
             while let Poll::Ready(Some(_)) = self.exchanges.poll_next_unpin(context) {}
-            if self.poll_sweep(context, now).is_ready() || self.client_lost.poll_unpin(context).is_ready() {
+            if self.poll_sweep(context, now).is_ready() || self.liveness.poll_lost(context, &mut self.http2).is_ready()
+            {
                 return Poll::Ready(Ok(()));
             }
             if self.http2.poll_closed(context)?.is_ready() {
@@ -149,6 +148,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             let may_accept = was_full && self.has_room();
             let may_reply = self.backlog.has_room() && self.inbox.has_reply(self.encoding.is_none());
             if !may_accept && !may_reply {
+                self.liveness
+                    .note_calls(|| !was_full && self.submitted.is_empty() && Rc::strong_count(&self.brief) == 1);
                 self.inbox.set_waker(Some(context.waker().clone()));
                 return Poll::Pending;
             }
@@ -320,13 +321,4 @@ fn identify(head: &http::request::Parts, certificate: &Caller) -> Result<(&'stat
     let path = head.uri.path();
     let unknown = || Status::new(Code::Unimplemented, format_args!("unknown method {path:.200}"));
     Ok((Method::at_grpc_path(path).ok_or_else(unknown)?, Metadata::parse(&head.headers, &GRPC_NAMES, certificate)?))
-}
-
-async fn ping_until_silent(service: Rc<Service>, mut pings: PingPong) {
-    loop {
-        service.sleep(PING_INTERVAL).await;
-        if !matches!(unless_stalled(&service, pings.ping(Ping::opaque())).await, Some(Ok(_))) {
-            return;
-        }
-    }
 }

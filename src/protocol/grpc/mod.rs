@@ -6,6 +6,7 @@ mod connection;
 pub mod fuzzing;
 
 mod inbox;
+mod liveness;
 mod responder;
 mod socket;
 mod streams;
@@ -13,6 +14,7 @@ mod streams;
 use std::pin::pin;
 use std::rc::Rc;
 
+use futures::FutureExt;
 use futures::io::{AsyncRead, AsyncWrite};
 
 use self::connection::Connection;
@@ -38,6 +40,10 @@ pub async fn serve_grpc<S>(service: Rc<Service>, stream: S, certificate: Caller)
 where
     S: AsyncRead + AsyncWrite + Unpin + 'static,
 {
+    // A client sends no call before the server's settings, so it takes them all to another member.
+    if service.stopping().now_or_never().is_some() {
+        return;
+    }
     let streams_max = service.limits().streams_per_connection_max;
     let socket = CoalescingSocket::new(stream, service.open_tab());
     let handshake = h2::server::Builder::new()

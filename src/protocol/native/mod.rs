@@ -64,6 +64,8 @@ pub async fn serve(
             return Ok(None);
         }
     };
+    // A client keeps to the first cluster that it is told of, so a node that can't name its own takes none.
+    let version = version.and_then(|version| service.node().lineage().map(|_| version).ok_or(Error::NoPrimary));
     if version == Ok(VERSION) {
         replies.put(|out| put_info(&service, out, binding.map_or(0, |binding| binding.frame_id)));
         let (streams, caller, sinks) = (Streams::default(), certificate.clone(), Default::default());
@@ -111,6 +113,7 @@ fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
         batch_calls_max: BATCH_CALLS_MAX as u32,
         core: service.core_index() as u32,
         core_count: node.identity().core_count as u32,
+        origin: node.lineage().and_then(|lineage| lineage.origin),
     };
     wire::put_message(out, Kind::INFO, id, &info);
 }
@@ -307,7 +310,7 @@ impl Session {
             }
             Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,
             Kind::RANGE => streams.range(service, caller, frame.id, frame.decode()?)?,
-            Kind::BACKUP => streams.backup(service, caller, frame.id)?,
+            Kind::BACKUP => streams.backup(service, caller, frame.id, frame.body == wire::STALE_BACKUP)?,
             Kind::CREDIT => streams.credit(frame.id, frame.number()?),
             Kind::CLOSE => streams.close(frame.id),
             _ => return Err(Error::Unsupported),

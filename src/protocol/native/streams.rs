@@ -105,8 +105,8 @@ impl Streams {
         self.open_bulk(id, service.range_stream(caller.clone(), range).map_ok(chunk))
     }
 
-    pub fn backup(&mut self, service: &Rc<Service>, caller: &Caller, id: u64) -> Result<(), Error> {
-        self.open_bulk(id, service.backup(caller.clone()).map_ok(Item::Data))
+    pub fn backup(&mut self, service: &Rc<Service>, caller: &Caller, id: u64, may_be_stale: bool) -> Result<(), Error> {
+        self.open_bulk(id, service.backup(caller.clone(), may_be_stale).map_ok(Item::Data))
     }
 
     pub fn watch(

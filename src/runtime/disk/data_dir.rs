@@ -4,8 +4,8 @@
 //! or none. The directory itself may be a mount point.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -13,17 +13,19 @@ use serde::{Deserialize, Serialize};
 
 use super::files::RealFiles;
 use super::sealed;
-use crate::api::{ClusterId, Member, MemberId, Term};
-use crate::config::{Founding, urls};
+use crate::api::{ClusterId, MemberId, Term};
+use crate::config::Founding;
 use crate::engine::meta::Format;
-use crate::engine::node::{self, Image, Salvage};
-use crate::engine::storage::{ShardStorage, StorageError, replace_shards};
+use crate::engine::node::{self, Image};
+use crate::engine::storage::{SHARDS_DIRECTORY, ShardStorage, StorageError};
 use crate::engine::types::{SHARDS_MAX, ShardSet};
 use crate::runtime::peer::{Book, Invitation};
 use crate::runtime::process::clock::random_bytes;
 
 const STORE: &str = "store";
 const UNFINISHED_STORE: &str = "store.new";
+/// Unlike the other, it stays after a failure, so that no empty cluster is founded in place of the restored one.
+const UNFINISHED_RESTORE: &str = "store.restoring";
 const IDENTITY: &str = "identity";
 const PEERS: &str = "peers";
 const ETCD_STORE: &str = "member";
@@ -96,7 +98,30 @@ impl DataDir {
              running etcd with `etcdctl snapshot save FILE`, run `flotilla snapshot restore FILE --data-dir NEW`, \
              and serve from NEW"
         );
-        Ok(Self { path: path.to_owned(), locked })
+        let directory = Self { path: path.to_owned(), locked };
+        let shards = directory.store().join(SHARDS_DIRECTORY);
+        if shards.exists() {
+            wait_for_writes(&shards).with_context(|| format!("can't lock the files in {shards:?}"))?;
+        }
+        Ok(directory)
+    }
+
+    /// From now on the directory is served only once [`DataDir::found`] has succeeded. If `read` fails, this is undone.
+    pub fn begin_restore<T>(path: &Path, read: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<(Self, T)> {
+        let (is_new, directory) = (!path.exists(), Self::lock(path)?);
+        directory.check_vacant()?;
+        let (is_first, draft) = (!directory.is_restoring(), path.join(UNFINISHED_RESTORE));
+        make_empty(&draft).with_context(|| format!("can't write in {path:?}"))?;
+        directory.sync()?;
+        let source = read();
+        if source.is_err() && is_first {
+            fs::remove_dir(&draft).and_then(|()| if is_new { fs::remove_dir(path) } else { Ok(()) }).ok();
+        }
+        Ok((directory, source?))
+    }
+
+    fn is_restoring(&self) -> bool {
+        self.path.join(UNFINISHED_RESTORE).exists()
     }
 
     /// The root of the shards' files.
@@ -107,6 +132,12 @@ impl DataDir {
     /// `None` if the directory has no member yet.
     pub fn identity(&self) -> anyhow::Result<Option<MemberIdentity>> {
         if !self.store().try_exists().with_context(|| format!("can't read {:?}", self.path))? {
+            ensure!(
+                !self.is_restoring(),
+                "a restore into {:?} did not finish: run `flotilla snapshot restore` again or, to do without its data, \
+                 delete {UNFINISHED_RESTORE} there",
+                self.path
+            );
             return Ok(None);
         }
         let identity: MemberIdentity = sealed::read(&self.store().join(IDENTITY))?;
@@ -123,38 +154,21 @@ impl DataDir {
             shard_count: image.partitions.len(),
             members: founding.members(),
         };
-        self.create(&invitation, |files| node::found(files, image, term))
+        self.create(&invitation, image.meta.format, |files| node::found(files, image, term))
     }
 
     /// Makes this the directory of a new member, whose shards are empty until the primary sends them.
     pub(in crate::runtime) fn join(&self, invitation: &Invitation) -> anyhow::Result<MemberIdentity> {
         let shards = ShardSet::all(invitation.shard_count);
-        self.create(invitation, |files| shards.iter().try_for_each(|shard| ShardStorage::create(files, shard, None)))
+        self.create(invitation, Format::V1, |files| {
+            shards.iter().try_for_each(|shard| ShardStorage::create(files, shard, None))
+        })
     }
 
-    /// Gives the member a cluster of its own, with all the data that is complete on its disk. If there is none, or a
-    /// file is damaged, nothing is changed.
-    pub(in crate::runtime) fn force_new_cluster(
-        &self,
-        identity: MemberIdentity,
-        founding: &Founding,
-    ) -> anyhow::Result<MemberIdentity> {
-        let (name, peer_urls) = (founding.name.clone(), urls(&founding.peer_urls));
-        let member = Member { id: identity.member(), name, peer_urls, ..Member::default() };
-        let (files, failure) =
-            (&mut RealFiles::new(&self.store()), || format!("can't force a new cluster from {:?}", self.store()));
-        let Salvage { image, term } = node::salvage(files, identity.shard_count, member).with_context(failure)?;
-
-        // The cluster's id changes first: a member that has become its own quorum must never reach its former peers.
-        let identity = MemberIdentity { cluster: u64::from_le_bytes(random_bytes()).max(1), ..identity };
-        sealed::write_as(Format::NEWEST, &self.store().join(IDENTITY), &identity)?;
-        Book::create(self.store().join(PEERS), &[])?;
-        replace_shards(files, |files| node::found(files, &image, term)).with_context(failure)?;
-        tracing::warn!(
-            revision = %image.position.revision,
-            "forced a new cluster of this member alone; remove --force-new-cluster, or the next start does so again"
-        );
-        Ok(identity)
+    /// Makes the member one of a cluster that has no other yet.
+    pub(super) fn forget_peers(&self, identity: &MemberIdentity) -> anyhow::Result<()> {
+        sealed::write_as(Format::NEWEST, &self.store().join(IDENTITY), identity)?;
+        Book::create(self.store().join(PEERS), &[])
     }
 
     pub(in crate::runtime) fn book(&self) -> anyhow::Result<Book> {
@@ -166,40 +180,41 @@ impl DataDir {
         Ok(FormatMark { format: sealed::read_with_format::<MemberIdentity>(&path)?.0, path })
     }
 
+    fn check_vacant(&self) -> anyhow::Result<()> {
+        ensure!(!self.store().exists(), "{:?} holds a member's data, which is never overwritten", self.path);
+        Ok(())
+    }
+
     fn create(
         &self,
         invitation: &Invitation,
+        format: Format,
         create_shards: impl FnOnce(&mut RealFiles) -> Result<(), StorageError>,
     ) -> anyhow::Result<MemberIdentity> {
-        ensure!(!self.store().exists(), "{:?} holds a member's data, which is never overwritten", self.path);
+        self.check_vacant()?;
         let identity = MemberIdentity {
             cluster: invitation.cluster.0,
             member: invitation.member.0,
             shard_count: invitation.shard_count,
             directory: DirectoryId(u64::from_le_bytes(random_bytes())),
         };
-        let draft = self.path.join(UNFINISHED_STORE);
-        let created = self.build(&draft, identity, &invitation.members, create_shards);
+        let draft = self.path.join(if self.is_restoring() { UNFINISHED_RESTORE } else { UNFINISHED_STORE });
+        let build = || {
+            make_empty(&draft)?;
+            create_shards(&mut RealFiles::new(&draft))?;
+            Book::create(draft.join(PEERS), &invitation.members)?;
+            sealed::write_as(format, &draft.join(IDENTITY), &identity)?;
+            fs::rename(&draft, self.store())?;
+            self.sync()
+        };
+        let created = build();
         if created.is_err() {
-            fs::remove_dir_all(&draft).ok();
+            make_empty(&draft).ok();
         }
         created.map(|()| identity).with_context(|| format!("can't create a store in {:?}", self.path))
     }
 
-    fn build(
-        &self,
-        draft: &Path,
-        identity: MemberIdentity,
-        members: &[Member],
-        create_shards: impl FnOnce(&mut RealFiles) -> Result<(), StorageError>,
-    ) -> anyhow::Result<()> {
-        fs::remove_dir_all(draft)
-            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
-        DirBuilder::new().mode(0o700).create(draft)?;
-        create_shards(&mut RealFiles::new(draft))?;
-        Book::create(draft.join(PEERS), members)?;
-        sealed::write(&draft.join(IDENTITY), &identity)?;
-        fs::rename(draft, self.store())?;
+    fn sync(&self) -> anyhow::Result<()> {
         self.locked.sync_all()?;
         // Its parents may be new too. One that this user can't open was not made here.
         for parent in self.path.canonicalize()?.ancestors().skip(1).map_while(|parent| File::open(parent).ok()) {
@@ -209,4 +224,29 @@ impl DataDir {
         }
         Ok(())
     }
+}
+
+/// The directory is never missing on the way.
+fn make_empty(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
+    fs::read_dir(directory)?.try_for_each(|entry| {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }
+    })
+}
+
+/// A killed process loses the directory's lock at once, and its writes may land later. Each keeps its file's descriptor
+/// open until then, and with it the lock that the writer took.
+fn wait_for_writes(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return fs::read_dir(path)?.try_for_each(|entry| wait_for_writes(&entry?.path()));
+    }
+    if let Some(file) = path.is_file().then(|| File::open(path)).transpose()?
+        && file.try_lock().is_err()
+    {
+        tracing::warn!(file = &*path.to_string_lossy(), "waiting for a write of an earlier process to end");
+        file.lock()?;
+    }
+    Ok(())
 }

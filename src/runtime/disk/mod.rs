@@ -6,6 +6,7 @@
 
 pub(super) mod data_dir;
 pub mod files;
+mod forcing;
 mod reader;
 pub(super) mod release;
 pub(super) mod ring;
@@ -22,6 +23,7 @@ use futures::channel::oneshot;
 use futures::future::LocalBoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use glommio::io::{DmaFile, OpenOptions};
+use rustix::fs::FlockOperation;
 
 use self::files::RealFiles;
 use self::ring::Ring;
@@ -110,18 +112,12 @@ async fn write(ring: &Ring, root: &Path, request: &DiskRequest, open: &mut OpenF
             open.insert((request.file, file))
         }
     };
-    let (bytes, written) = match &request.operation {
+    match &request.operation {
         DiskOperation::Write(frame) => {
-            (frame.bytes(), ring.write(file, frame.offset(), frame.bytes(), |buffer| frame.fill(buffer)).await?)
+            ring.write(file, frame.offset(), frame.bytes(), |buffer| frame.fill(buffer)).await
         }
-        &DiskOperation::Zero { offset, bytes } => {
-            (bytes as usize, ring.write_zeros(file, offset, bytes as usize).await?)
-        }
+        &DiskOperation::Zero { offset, bytes } => ring.write_zeros(file, offset, bytes as usize).await,
         other => unreachable!("{other:?} is not a write"),
-    };
-    match written {
-        written if written == bytes => Ok(()),
-        written => Err(io::Error::other(format!("only {written} of {bytes} bytes were written; is the disk full?"))),
     }
 }
 
@@ -134,18 +130,28 @@ async fn open_durable(path: &Path) -> io::Result<DmaFile> {
         let opened = options.dma_open(path).await;
         match opened.map_err(|error| error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)) {
             opened if is_shortage(&opened) => glommio::timer::sleep(PAUSE_IN_SHORTAGE).await,
-            opened => return opened,
+            opened => {
+                let file = opened?;
+                // The next process waits for this lock, which lasts as long as any write to the file is in flight.
+                rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared)?;
+                return Ok(file);
+            }
         }
     }
 }
 
 async fn change_directory(root: &Path, request: DiskRequest) -> DiskCompletion {
-    let (sender, receiver) = oneshot::channel();
-    let (mut files, task) = (RealFiles::new(root), request.clone());
-    match std::thread::Builder::new().name("flotilla-files".into()).spawn(move || sender.send(task.perform(&mut files)))
-    {
-        Ok(_) => receiver.await.unwrap_or_else(|canceled| request.complete(Err(io::Error::other(canceled)))),
-        Err(error) => request.complete(Err(error)),
+    loop {
+        let (sender, receiver) = oneshot::channel();
+        let (mut files, task) = (RealFiles::new(root), request.clone());
+        let thread = std::thread::Builder::new().name("flotilla-files".into());
+        match thread.spawn(move || sender.send(task.perform(&mut files))) {
+            Ok(_) => {
+                return receiver.await.unwrap_or_else(|canceled| request.complete(Err(io::Error::other(canceled))));
+            }
+            Err(error) => tracing::warn!(%error, "can't start a thread for the disk, and will try again"),
+        }
+        glommio::timer::sleep(PAUSE_IN_SHORTAGE).await;
     }
 }
 

@@ -72,6 +72,8 @@ fn what_goes_through_the_ring_is_synchronous_direct_private_and_recovered() {
         let (_, log) = disk.queues[SHARD.index()][DiskQueue::Log as usize].open.as_ref().unwrap();
         let flags = rustix::fs::fcntl_getfl(log).unwrap().bits().cast_signed();
         assert_eq!(flags & (libc::O_DIRECT | libc::O_SYNC), libc::O_DIRECT | libc::O_DSYNC);
+        let next_process = std::fs::File::open(log.path().unwrap().to_owned()).unwrap();
+        assert!(next_process.try_lock().is_err(), "the descriptor that is written to holds a lock");
     });
 
     let directory = root.path().join(shard_directory(SHARD));

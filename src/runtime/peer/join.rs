@@ -1,14 +1,16 @@
-//! Asking a running cluster who this node is to be.
+//! Asking other members about their cluster: who this node is to be, and whether the cluster still runs.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
 
+use super::Book;
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, Wire};
 use crate::api::{ClusterId, Member, MemberId};
 use crate::config::{Address, Founding, are_same_listeners};
 use crate::engine::types::SHARDS_MAX;
+use crate::runtime::disk::data_dir::MemberIdentity;
 use crate::runtime::net::tls::Tls;
 
 /// Long enough for every member to have heard of an add, and for an election.
@@ -50,6 +52,18 @@ pub fn ask_to_join(founding: &Founding, tls: Option<&Tls>) -> anyhow::Result<Inv
         std::thread::sleep(PAUSE_BETWEEN_ROUNDS);
     }
     Err(trouble.context("can't join the cluster"))
+}
+
+/// True if the other members that answer are a majority of the cluster, as one of them lists it.
+pub fn has_running_majority(own: &MemberIdentity, book: &Book, tls: Option<&Tls>) -> bool {
+    // A member that was replaced has left its address to its successor, so each answer is counted by its address.
+    let others = book.members().filter(|member| *member != own.member()).map(|member| book.addresses(member));
+    let answer = |addresses: Vec<Address>| {
+        addresses.into_iter().find_map(|address| Some((describe(&address, tls).ok()?, address)))
+    };
+    let answers = others.filter_map(answer).filter(|(description, _)| description.cluster == own.cluster);
+    let sizes = answers.unique_by(|(_, address)| address.to_string()).map(|(it, _)| it.members.len()).collect_vec();
+    sizes.iter().any(|size| (1..2 * sizes.len()).contains(size))
 }
 
 fn describe(address: &Address, tls: Option<&Tls>) -> anyhow::Result<Description> {

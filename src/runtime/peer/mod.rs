@@ -12,5 +12,5 @@ mod links;
 pub use book::Book;
 pub use gate::Gate;
 pub use handshake::Wire;
-pub use join::{Invitation, ask_to_join};
+pub use join::{Invitation, ask_to_join, has_running_majority};
 pub use links::Links;

@@ -107,6 +107,10 @@ impl Host for Doorbells {
         crate::serve::unix_seconds()
     }
 
+    fn unix_micros(&self) -> u64 {
+        std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as u64)
+    }
+
     fn entropy(&self) -> [u8; 32] {
         random_bytes()
     }

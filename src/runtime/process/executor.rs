@@ -135,7 +135,14 @@ async fn read_letters(
             }
             Letter::Dialed { peer, lane, wire } => links.handle_dialed(peer, lane, wire.map(|wire| *wire)),
             Letter::Peers(peers) => links.set_peers(peers),
-            Letter::Stop => service.feed(Core::stop),
+            Letter::Stop => {
+                let service = service.clone();
+                let stop = async move {
+                    service.drain_clients().await;
+                    service.feed(Core::stop);
+                };
+                glommio::spawn_local(stop).detach();
+            }
         }
     }
 }

@@ -139,11 +139,7 @@ fn establish(
     };
     if let Some(identity) = directory.identity()? {
         check_shards(identity.shard_count)?;
-        return if config.force_new_cluster {
-            directory.force_new_cluster(identity, &config.founding)
-        } else {
-            Ok(identity)
-        };
+        return directory.settle_forcing(identity, config.force_new_cluster, &config.founding, tls);
     }
     ensure!(!config.force_new_cluster, "--force-new-cluster needs a member's data, and {:?} has none", config.data_dir);
     let founding = &config.founding;

@@ -78,7 +78,7 @@ func TestMoveFromEtcd(t *testing.T) {
 
 	store := planCluster(t, 3, "https")
 	for _, m := range store {
-		runToEnd(t, append([]string{program(t, "FLOTILLA"), "snapshot", "restore", file, "--shards=4"}, store.foundingFlags(m)...)...)
+		runToEnd(t, append([]string{program(t, "FLOTILLA"), "snapshot", "restore", file, "--shards=4", "--keep-revisions"}, store.foundingFlags(m)...)...)
 	}
 	store.startAsEtcd(t, certificates)
 	for i := range store {

@@ -5951,8 +5951,22 @@ func (rcv *Info) MutateCoreCount(n uint32) bool {
 	return rcv._tab.MutateUint32Slot(24, n)
 }
 
+// / The cluster that this one was restored or forced from. 0 if there is none, or its backup did not say.
+func (rcv *Info) Origin() uint64 {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(26))
+	if o != 0 {
+		return rcv._tab.GetUint64(o + rcv._tab.Pos)
+	}
+	return 0
+}
+
+// / The cluster that this one was restored or forced from. 0 if there is none, or its backup did not say.
+func (rcv *Info) MutateOrigin(n uint64) bool {
+	return rcv._tab.MutateUint64Slot(26, n)
+}
+
 func InfoStart(builder *flatbuffers.Builder) {
-	builder.StartObject(11)
+	builder.StartObject(12)
 }
 func InfoAddHeader(builder *flatbuffers.Builder, header flatbuffers.UOffsetT) {
 	builder.PrependStructSlot(0, flatbuffers.UOffsetT(header), 0)
@@ -5989,6 +6003,9 @@ func InfoAddCore(builder *flatbuffers.Builder, core uint32) {
 }
 func InfoAddCoreCount(builder *flatbuffers.Builder, coreCount uint32) {
 	builder.PrependUint32Slot(10, coreCount, 0)
+}
+func InfoAddOrigin(builder *flatbuffers.Builder, origin uint64) {
+	builder.PrependUint64Slot(11, origin, 0)
 }
 func InfoEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()

@@ -12,6 +12,7 @@ use crate::engine::node::epoch::{Epoch, Newest};
 use crate::engine::node::mail::{GroupOrder, Outbox};
 use crate::engine::node::message::Note;
 use crate::engine::node::report::Report;
+use crate::engine::node::shard_state::Policy;
 use crate::engine::node::shared::Primary;
 use crate::engine::order::{self, Ledger};
 use crate::engine::types::{LogIndex, Moment, Position};
@@ -124,7 +125,7 @@ impl Coordinator {
         let meta = self.node.expose_cut(cut);
         let outage = self.primary_heard.map(|heard| now - heard);
         let lessor = Lessor::new(&meta.leases, now, outage, self.rng.u64(..));
-        let has_due_step = self.due_format(meta.format, &meta.members).is_some();
+        let has_due_step = self.has_due_step(&Policy::of(&meta));
         let epoch = Arc::new(Epoch::new(term, cut, begins, Newest { meta, lessor, promoting: None }));
         epoch.set_paused(has_due_step);
         let _later_epochs_leave_it = self.node.first_term_led.compare_exchange(0, term.0, AcqRel, Acquire);

@@ -12,7 +12,7 @@ use crate::engine::types::Moment;
 
 pub(super) struct Reign {
     pub epoch: Arc<Epoch>,
-    /// The epoch is paused until it can log the steps that were due when it opened.
+    /// The epoch is paused until the steps that were due when it opened are visible.
     pub is_opening: bool,
     /// The successor, and when to give up on it and evaluate again.
     handover: Option<(MemberId, Moment)>,
@@ -75,7 +75,7 @@ impl Coordinator {
             if now >= deadline {
                 tracing::warn!(%successor, "the successor has not caught up, so this node stays the primary");
                 (reign.handover, reign.next_handover) = (None, now + election_timeout * 2);
-                epoch.set_paused(false);
+                epoch.set_paused(reign.is_opening);
             }
         }
         let is_failing = self.reports.iter().any(|report| report.is_stuck || report.is_disk_stalled);

@@ -9,7 +9,6 @@ use crate::api::{
 };
 use crate::engine::mvcc::Scan;
 use crate::engine::node::Call;
-use crate::engine::order::PositionCell;
 use crate::engine::types::Caller;
 
 enum Read {
@@ -41,13 +40,10 @@ impl Core {
             Some(present) if present.revision >= revision => self.read(pending, present.revision),
             _ if revision >= Revision::FIRST => self.waiting_reads.wait(revision, pending),
             _ if needs_data => self.respond(pending.origin, Err(Error::NoPrimary)),
-            _ => {
-                let Call { caller, request, .. } = &pending.call;
-                match self.node.staged_auth().authorize(caller, request, self.node.host.unix_seconds()) {
-                    Ok(()) => self.read(pending, self.node.exposed.load().revision),
-                    Err(error) => self.respond(pending.origin, Err(error)),
-                }
-            }
+            _ => match self.node.confirmed() {
+                Some(present) => self.read(pending, present.revision),
+                None => self.respond(pending.origin, Err(Error::NoPrimary)),
+            },
         }
     }
 
@@ -76,6 +72,7 @@ impl Core {
         // A read of the present never fails because a compaction overtook it: it starts again from the new present.
         let is_overtaken = matches!(result, Err(Error::Compacted))
             && match &pending.call.request {
+                Request::Kv(op) if self.seen.policy.lineage.check_op(op).is_err() => false,
                 Request::Kv(op) => !reads_the_past(op) || self.node.policy().compacted > present,
                 Request::Hash { revision } => *revision < Revision::FIRST,
                 _ => false,
@@ -97,8 +94,10 @@ impl Core {
             policy.auth.authorize(&call.caller, &call.request, self.node.host.unix_seconds())?;
             self.node.note_token_use(&policy.auth, &call.caller);
         }
-        if matches!(call.request, Request::Kv(_)) {
-            policy.check_sound()?;
+        match &call.request {
+            Request::Kv(op) => policy.check_sound().and_then(|()| policy.lineage.check_op(op))?,
+            Request::Hash { revision } => policy.lineage.check(*revision)?,
+            _ => {}
         }
         // The server's own reads may use whatever history a pin has kept.
         Ok(if matches!(call.caller, Caller::Internal) { Revision::default() } else { policy.compacted })

@@ -49,6 +49,7 @@ impl Evaluator<'_> {
     #[inline]
     pub(super) fn plan_op(&mut self, op: &Op, newest: Revision) -> Result<Plan, Error> {
         self.policy().check_sound()?;
+        self.policy().lineage.check_op(op)?;
         let room_bytes = if op.may_store() { self.room_bytes()? } else { 0 };
         let (compacted, format) = (self.policy().compacted, self.policy().format);
         let context = Context { epoch: self.epoch, compacted, newest, format, room_bytes };
@@ -91,6 +92,7 @@ impl Evaluator<'_> {
         if revision < compacted || (revision == compacted && compacted >= Revision::FIRST) {
             return Err(Error::Compacted);
         }
+        self.policy().lineage.check(revision)?;
         if revision > self.epoch.sequencer.newest().revision {
             return Err(Error::FutureRevision);
         }

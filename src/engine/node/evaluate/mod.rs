@@ -3,6 +3,7 @@
 mod cluster;
 mod keys;
 mod leases;
+mod lineage;
 mod run;
 
 pub(super) use self::cluster::raise_no_space;
@@ -137,6 +138,17 @@ impl<'a> Evaluator<'a> {
         shards: ShardSet,
         effects: &'a mut EffectBuffer,
     ) -> Option<Self> {
+        Self::begin_even_if_paused(node, epoch, now, shards, effects).filter(|_| epoch.is_evaluating())
+    }
+
+    /// For the coordinator, which is what pauses an epoch.
+    pub fn begin_even_if_paused(
+        node: &'a Node,
+        epoch: &'a Epoch,
+        now: Moment,
+        shards: ShardSet,
+        effects: &'a mut EffectBuffer,
+    ) -> Option<Self> {
         let loans = node.borrow(shards);
         let mut unbounded = ShardSet::EMPTY;
         for (shard, loan) in shards.iter().zip(&loans) {
@@ -161,7 +173,7 @@ impl<'a> Evaluator<'a> {
         if evaluator.policy().auth.is_enabled() {
             evaluator.unix_seconds = node.host.unix_seconds();
         }
-        epoch.is_evaluating().then_some(evaluator)
+        (!epoch.is_ended()).then_some(evaluator)
     }
 
     fn intakes(&self) -> impl Iterator<Item = &Intake> {

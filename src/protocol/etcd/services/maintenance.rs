@@ -104,7 +104,7 @@ pub fn hashed_present(answer: Answer<'_>) -> Result<Chunk, Status> {
 }
 
 pub fn snapshot(session: Session, _: Bytes) -> Result<Replies, Status> {
-    let messages = session.service.backup(session.caller).flat_map(|piece| {
+    let messages = session.service.backup(session.caller, false).flat_map(|piece| {
         let message = |blob| proto::SnapshotResponse { blob, version: ETCD_VERSION.into(), ..Default::default() };
         futures::stream::iter(match piece {
             Ok(piece) => piece

@@ -105,6 +105,10 @@ impl Host for FakeHost {
         self.unix_seconds.load(Relaxed)
     }
 
+    fn unix_micros(&self) -> u64 {
+        self.unix_seconds() * 1_000_000
+    }
+
     fn entropy(&self) -> [u8; 32] {
         let mut entropy = [0; 32];
         self.rng.lock().fill(&mut entropy);
