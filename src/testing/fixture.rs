@@ -8,7 +8,8 @@ use crate::api::{
     SortOrder, SortTarget, Span, Txn,
 };
 use crate::engine::mvcc::{
-    Context, Dump, Effect, Hasher, Lent, Loader, Partition, Replica, plan, read, shards_of, validate,
+    Budget, Context, Dump, Effect, Evaluation, Hasher, Lent, Loader, Partition, Partitions, Replica, needs_steps, plan,
+    read, shards_of, validate,
 };
 use crate::engine::types::{Encode, ShardId, ShardSet, access};
 
@@ -27,6 +28,9 @@ pub fn delete(span: Span) -> Op {
 pub fn txn(success: impl IntoIterator<Item = Op>) -> Op {
     Op::Txn(Txn { success: success.into_iter().collect(), ..Txn::default() })
 }
+
+/// Long operations take steps of this many keys.
+const STEP_KEYS: usize = 7;
 
 struct Numbering {
     newest: Revision,
@@ -100,7 +104,10 @@ impl Store {
     pub fn execute(&mut self, op: &Op) -> Result<OpResult, Error> {
         self.effects.clear();
         validate(op, 128)?;
-        let mut numbering = Numbering { newest: self.newest, compacted: self.compacted, room_bytes: self.room_bytes };
+        if needs_steps(op) {
+            return self.execute_in_steps(op);
+        }
+        let mut numbering = self.numbering();
         let mut written = ShardSet::EMPTY;
         let mut effects = Vec::new();
         let shards = shards_of(op, self.partitions.len());
@@ -116,6 +123,36 @@ impl Store {
         outcome
     }
 
+    fn numbering(&self) -> Numbering {
+        Numbering { newest: self.newest, compacted: self.compacted, room_bytes: self.room_bytes }
+    }
+
+    pub fn context(&self) -> impl Context + use<> {
+        self.numbering()
+    }
+
+    fn complete(&self, evaluation: &mut Evaluation, op: &Op) -> Result<OpResult, Error> {
+        loop {
+            if let Some(result) = evaluation.step(op, self, &lease_exists, &mut Budget::of_keys(STEP_KEYS))? {
+                return Ok(result);
+            }
+        }
+    }
+
+    fn execute_in_steps(&mut self, op: &Op) -> Result<OpResult, Error> {
+        let mut evaluation = Evaluation::of_write(&self.numbering(), Default::default());
+        let result = self.complete(&mut evaluation, op)?;
+        self.commit(std::mem::take(&mut evaluation.draft().effects));
+        Ok(result)
+    }
+
+    fn commit(&mut self, effects: Vec<(ShardId, Effect)>) {
+        if !effects.is_empty() {
+            self.apply(self.newest.next(), &effects);
+        }
+        self.effects = effects;
+    }
+
     /// Runs an operation that must succeed, and returns the revision after it.
     pub fn run(&mut self, op: Op) -> Revision {
         self.execute(&op).unwrap();
@@ -124,28 +161,32 @@ impl Store {
 
     pub fn read(&mut self, op: &Op, present: Revision) -> Result<OpResult, Error> {
         let compacted = self.compacted;
+        if needs_steps(op) {
+            return self.complete(&mut Evaluation::of_read(present, compacted), op);
+        }
         self.lend(shards_of(op, self.partitions.len()), |lent| read(op, lent, present, compacted))
     }
 
     pub fn revoke(&mut self, lease: LeaseId) {
         let holders = self.partitions.iter().zip(0..).filter(|(partition, _)| partition.has_leased(lease));
-        self.effects = holders.map(|(_, shard)| (ShardId(shard), Effect::DeleteLeased { lease })).collect();
-        if !self.effects.is_empty() {
-            self.apply(self.newest.next(), &self.effects.clone());
-        }
+        self.commit(holders.map(|(_, shard)| (ShardId(shard), Effect::DeleteLeased { lease })).collect());
     }
 
     /// Applies effects as a follower does.
     pub fn apply(&mut self, revision: Revision, effects: &[(ShardId, Effect)]) {
         self.newest = revision;
         for (shard, effect) in effects {
-            self.partitions[shard.index()].apply(revision, access::<Effect>(&effect.encode()).unwrap());
+            let (partition, encoded) = (&mut self.partitions[shard.index()], effect.encode());
+            let effect = access::<Effect>(&encoded).unwrap();
+            while !partition.apply_archived_step(revision, effect, &mut Budget::of_keys(STEP_KEYS)) {}
         }
     }
 
     pub fn undo_above(&mut self, revision: Revision) {
         self.newest = revision;
-        self.partitions.iter_mut().for_each(|partition| partition.undo_above(revision));
+        for partition in &mut self.partitions {
+            while !partition.undo_step(revision, &mut Budget::of_keys(STEP_KEYS)) {}
+        }
     }
 
     /// Sets the mark and discards everything below it.
@@ -168,13 +209,23 @@ impl Store {
     pub fn hash(&self, revision: Revision, budget: usize) -> u64 {
         let hash = |partition| {
             let mut hasher = Hasher::new(revision, self.compacted);
-            std::iter::repeat_with(|| hasher.step(partition, budget)).flatten().next().unwrap()
+            std::iter::repeat_with(|| hasher.step(partition, &mut Budget::of_keys(budget))).flatten().next().unwrap()
         };
         self.partitions.iter().map(hash).fold(0, u64::wrapping_add)
     }
 
     pub fn size_bytes(&self) -> u64 {
         self.partitions.iter().map(Partition::size_bytes).sum()
+    }
+}
+
+impl Partitions for Store {
+    fn count(&self) -> usize {
+        self.partitions.len()
+    }
+
+    fn with<T>(&self, shard: ShardId, visit: impl FnOnce(&Partition) -> T) -> T {
+        visit(&self.partitions[shard.index()])
     }
 }
 

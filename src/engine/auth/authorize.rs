@@ -2,11 +2,11 @@
 
 use std::ops::Bound;
 
-use super::role::covers;
+use super::role::{covers, reach_from};
 use super::token::{Claims, TokenLife};
 use super::{AuthState, User};
 use crate::api::{Access, AlarmRequest, AuthRequest, Error, MemberRequest, Op, Request, Span};
-use crate::engine::types::Caller;
+use crate::engine::types::{Caller, End};
 
 /// A caller whose credentials have been checked.
 #[derive(Clone, Copy)]
@@ -74,18 +74,26 @@ impl AuthState {
         self.permit_span(self.identify(caller, unix_seconds)?, access, span)
     }
 
-    /// The check for the keys of a lease. It leaves `keys` untouched for a caller whom nothing restricts.
+    /// The check for the keys of a lease, of which `first_from` finds the first at or after any key. It skips over each
+    /// permitted stretch, so its work is bounded by the caller's permissions, however many keys there are.
     pub fn authorize_keys<'k>(
         &self,
         caller: &Caller,
         access: Access,
-        mut keys: impl Iterator<Item = &'k [u8]>,
+        first_from: impl Fn(&[u8]) -> Option<&'k [u8]>,
         unix_seconds: u64,
     ) -> Result<(), Error> {
-        match self.identify(caller, unix_seconds)? {
-            Principal::Unrestricted => Ok(()),
-            principal => keys.try_for_each(|key| self.permit_key(principal, access, key)),
+        let principal = self.identify(caller, unix_seconds)?;
+        let mut from = Some(&[][..]);
+        while let Some(key) = from.and_then(&first_from) {
+            self.permit_key(principal, access, key)?;
+            let Principal::User { user, .. } = principal else { break };
+            let roles = user.roles.iter().filter_map(|name| self.roles.get(name));
+            let readable = (access != Access::Write).then(|| reach_from(roles.clone().map(|role| &role.readable), key));
+            let writable = (access != Access::Read).then(|| reach_from(roles.map(|role| &role.writable), key));
+            from = [readable, writable].into_iter().flatten().flatten().min().and_then(End::key).map(|end| &end[..]);
         }
+        Ok(())
     }
 
     /// The check for backups and other whole-store work.

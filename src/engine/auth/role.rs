@@ -5,6 +5,7 @@ use std::ops::Bound;
 use bytes::Bytes;
 
 use crate::api::{Access, Permission, Span};
+use crate::engine::types::End;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Role {
@@ -44,23 +45,6 @@ impl Role {
     }
 }
 
-/// Where an interval stops, exclusively. The order of the variants is that of the keys.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum End {
-    Before(Bytes),
-    Never,
-}
-
-impl End {
-    fn of(span: &Span) -> Self {
-        match span.end_bound() {
-            Bound::Included(key) => Self::Before([key, b"\0"].concat().into()),
-            Bound::Excluded(_) => Self::Before(span.end.clone()),
-            Bound::Unbounded => Self::Never,
-        }
-    }
-}
-
 /// A set of keys, as ascending intervals that neither overlap nor touch.
 #[derive(Debug, PartialEq)]
 pub(super) struct Coverage(Vec<(Bytes, End)>);
@@ -81,11 +65,13 @@ impl Coverage {
     /// The end of the interval that holds `key`.
     fn reach_from(&self, key: &[u8]) -> Option<&End> {
         let (_, end) = self.0[..self.0.partition_point(|(start, _)| start <= key)].last()?;
-        match end {
-            End::Before(end) if end <= key => None,
-            _ => Some(end),
-        }
+        end.is_above(key).then_some(end)
     }
+}
+
+/// How far one of `sets` goes on from `key`, if any holds it.
+pub(super) fn reach_from<'a>(sets: impl Iterator<Item = &'a Coverage>, key: &[u8]) -> Option<&'a End> {
+    sets.filter_map(|set| set.reach_from(key)).max()
 }
 
 /// True if every key from `start` up to `end` is in one of `sets`. As in etcd, an empty span needs its start covered.
@@ -93,7 +79,7 @@ pub(super) fn covers<'a>(sets: impl Iterator<Item = &'a Coverage> + Clone, start
     // No key is empty, so a span from the empty key starts at the least one.
     let mut next = if start.is_empty() { b"\0" } else { start };
     loop {
-        match (sets.clone().filter_map(|set| set.reach_from(next)).max(), end) {
+        match (reach_from(sets.clone(), next), end) {
             (None, _) => return false,
             (Some(End::Never), _) => return true,
             (Some(End::Before(reach)), Bound::Included(last)) if reach > last => return true,

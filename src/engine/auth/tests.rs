@@ -214,10 +214,12 @@ fn each_request_needs_root_or_a_login_or_nothing() {
 fn one_foreign_key_puts_a_lease_out_of_reach_of_all_but_the_server() {
     let store = Store::with_alice();
     let check = |caller, keys: &[&str]| {
-        store.state.authorize_keys(&caller, Access::Write, keys.iter().map(|key| key.as_bytes()), NOW)
+        let first_from = |from: &[u8]| keys.iter().map(|key| key.as_bytes()).filter(|key| *key >= from).min();
+        store.state.authorize_keys(&caller, Access::Write, first_from, NOW)
     };
     assert_eq!(check(certificate("alice"), &["w/a", "rw/b"]), Ok(()));
     assert_eq!(check(certificate("alice"), &["w/a", "r/b"]), DENIED);
+    assert_eq!(check(certificate("alice"), &["rw/a", "rw/b", "s", "w/a"]), DENIED);
     assert_eq!(check(Caller::Internal, &["w/a", "r/b"]), Ok(()));
 }
 

@@ -1,5 +1,6 @@
 //! Which leases exist, and what the log says of their time.
 
+use std::ops::Bound;
 use std::time::Duration;
 
 use imbl::OrdMap;
@@ -52,6 +53,11 @@ impl Leases {
 
     pub fn iter(&self) -> impl Iterator<Item = (LeaseId, Lease)> {
         self.table.iter().map(|(id, lease)| (*id, *lease))
+    }
+
+    /// The ids above `last`, in order.
+    pub fn ids_after(&self, last: Option<LeaseId>) -> impl Iterator<Item = LeaseId> {
+        self.table.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).map(|(id, _)| *id)
     }
 
     pub fn count(&self) -> usize {

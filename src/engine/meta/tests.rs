@@ -32,6 +32,7 @@ fn a_new_primary_goes_on_from_the_logged_time() {
     let (mut meta, mut lessor) = granted(12);
     run(&mut meta, &mut lessor, 0..=5000);
     let mut next = Lessor::new(&meta.leases, at_millis(90_000), QUICK_FAILOVER, 0);
+    next.adopt_some(1);
     assert_eq!(next.expired(at_millis(96_999)), None);
     assert_eq!(next.expired(at_millis(97_000)), Some(LEASE));
 }
@@ -98,4 +99,14 @@ fn a_new_member_needs_a_fresh_id_and_its_own_valid_url() {
     for url in ["b:1", "http://b", "http://b:1/path", "http://:1", "http://b\n:1"] {
         assert_eq!(admit(&meta, url, false), Err(Error::InvalidMemberUrls), "{url}");
     }
+}
+
+#[test]
+fn an_inherited_lease_has_the_same_deadline_before_and_after_it_gets_its_timer() {
+    let (meta, _) = granted(12);
+    let mut next = Lessor::new(&meta.leases, Moment(0), QUICK_FAILOVER, 0);
+    let remaining = next.remaining(Moment(0), LEASE);
+    next.adopt_some(1);
+    assert_eq!(next.remaining(Moment(0), LEASE), remaining);
+    assert_eq!([11_999, 12_000].map(|millis| next.expired(at_millis(millis))), [None, Some(LEASE)]);
 }

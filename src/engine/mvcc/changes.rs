@@ -85,6 +85,10 @@ impl<'a> Changed<'a> {
         &self.change.kv
     }
 
+    pub(super) fn replaced(&self) -> Option<&'a KeyValue> {
+        self.change.replaced.as_ref()
+    }
+
     pub fn order(&self) -> Order<'a> {
         Order::of(self.kv())
     }

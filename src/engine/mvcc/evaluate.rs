@@ -1,14 +1,13 @@
-//! Evaluating an operation that may write: planning it, which may fail, and then applying the plan, which cannot.
+//! Evaluating a write to a few single keys: planning it, which may fail, and then applying the plan, which cannot.
 
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 
 use super::allowance::Allowance;
-use super::lent::shards_of_span;
 use super::partition::Writer;
 use super::plan::{Planner, Setting};
-use super::range::read_range;
+use super::selection::select_key;
 use super::{Effect, Lent, NEWEST, Partition};
 use crate::api::{Delete, DeleteResult, Error, KeyValue, LeaseId, Op, OpResult, Put, Revision};
 use crate::engine::types::{ShardId, ShardSet};
@@ -38,7 +37,8 @@ pub struct Plan {
     keeps_values: bool,
 }
 
-/// Decides what `op`, which has passed [`validate`](super::validate), does to the newest state. It changes nothing.
+/// Decides what `op` does to the newest state, and changes nothing. It has passed [`validate`](super::validate), and
+/// [needs no steps](super::needs_steps).
 #[inline]
 pub fn plan<P: Deref<Target = Partition>>(op: &Op, lent: &Lent<P>, context: &impl Context) -> Result<Plan, Error> {
     let lease_exists = &|lease| context.lease_exists(lease);
@@ -86,8 +86,7 @@ impl<P: DerefMut<Target = Partition>> PlanApplier<'_, '_, P> {
         match (op, result) {
             (Op::Range(range), OpResult::Range(result)) => {
                 if self.writer.sub_revision > 0 && range.revision.0 <= 0 {
-                    *result =
-                        read_range(range, self.lent, NEWEST, &mut { Allowance::ENDLESS }).expect("the present is held");
+                    *result = select_key(range, self.lent.get(&range.span.key, NEWEST));
                 }
             }
             (Op::Put(put), OpResult::Put(result)) => result.prev_kv = self.put(put),
@@ -114,33 +113,19 @@ impl<P: DerefMut<Target = Partition>> PlanApplier<'_, '_, P> {
         let kept = kept.filter(|_| put.ignore_value).cloned();
         let value = kept.as_ref().map_or(&put.value[..], KeyValue::value);
         let replaced = partition.put(self.writer, &put.key, value, lease).filter(|_| put.prev_kv).cloned();
-        let (sub_revision, key) = (self.writer.sub_revision, put.key.clone());
-        let effect = match kept {
-            None => Effect::Put { sub_revision, key, value: put.value.clone(), lease },
-            Some(_) if self.keeps_values => Effect::KeepValue { sub_revision, key, lease },
-            Some(kept) => Effect::Put { sub_revision, key, value: Bytes::copy_from_slice(kept.value()), lease },
-        };
-        self.effects.push((shard, effect));
+        self.effects.push((shard, Effect::of_put(self.writer, put, lease, kept.as_ref(), self.keeps_values)));
         self.writer.sub_revision += 1;
         replaced
     }
 
-    fn delete(&mut self, delete: &Delete) -> DeleteResult {
-        let mut result = DeleteResult::default();
-        if delete.prev_kv {
-            result.prev_kvs = self.lent.live(&delete.span, NEWEST).cloned().collect();
-            // A stable sort merges the shards' runs.
-            result.prev_kvs.sort_by(|left, right| left.key().cmp(right.key()));
-        }
-        for shard in shards_of_span(&delete.span, self.lent.shard_count).iter() {
-            let deleted = self.lent.partition_mut(shard).delete(self.writer, &delete.span);
-            if deleted > 0 {
-                result.deleted += deleted as i64;
-                let sub_revision = self.writer.sub_revision;
-                self.effects.push((shard, Effect::Delete { sub_revision, span: delete.span.clone() }));
-            }
-        }
-        self.writer.sub_revision += u32::from(result.deleted > 0);
-        result
+    fn delete(&mut self, Delete { span, prev_kv }: &Delete) -> DeleteResult {
+        let shard = self.lent.shard_of(&span.key);
+        let Some(deleted) = self.lent.partition_mut(shard).delete_key(self.writer, &span.key) else {
+            return DeleteResult::default();
+        };
+        let prev_kvs = if *prev_kv { vec![deleted.clone()] } else { Vec::new() };
+        self.effects.push((shard, Effect::Delete { sub_revision: self.writer.sub_revision, span: span.clone() }));
+        self.writer.sub_revision += 1;
+        DeleteResult { deleted: 1, prev_kvs }
     }
 }

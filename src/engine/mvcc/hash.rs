@@ -2,8 +2,8 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Partition;
 use super::key_index::{Direction, Extent};
+use super::{Budget, Partition};
 use crate::api::{KeyValue, Revision, Stamp};
 
 /// Sums a hash of each key as it was at `compacted` and of each later change up to `revision`. The shards' sums,
@@ -23,42 +23,38 @@ fn hash(kv: &KeyValue) -> u64 {
     [numbers.as_flattened(), kv.key(), kv.value()].into_iter().fold(0, |seed, part| xxh3_64_with_seed(part, seed))
 }
 
-/// A unit of budget is a key, or this many bytes of a value.
-const BYTES_PER_UNIT: usize = 1024;
-
 impl Hasher {
     pub fn new(revision: Revision, compacted: Revision) -> Self {
         Self { revision, compacted, sum: 0, next_key: Some(Vec::new()), hashed_changes: 0 }
     }
 
-    /// Hashes about `budget` small keys, and returns the partition's sum once it is complete.
-    pub fn step(&mut self, partition: &Partition, budget: usize) -> Option<u64> {
-        let mut budget = budget.max(1);
+    /// Returns the partition's sum once it is complete.
+    pub fn step(&mut self, partition: &Partition, budget: &mut Budget) -> Option<u64> {
         if let Some(start) = self.next_key.take() {
             let rest = Extent { start: Some(&start), end: None };
-            for (key, kv) in partition.view(self.compacted).entries(rest, Direction::Ascending, budget) {
-                if budget == 0 {
+            for (key, kv) in partition.view(self.compacted).entries(rest, Direction::Ascending, budget.keys_left()) {
+                if budget.is_spent() {
                     self.next_key = Some(key.to_vec());
                     return None;
                 }
-                self.add(kv, &mut budget);
+                self.add(kv, budget);
             }
         }
         for changed in partition.changes(self.compacted.next(), self.hashed_changes) {
             if changed.kv().mod_revision() > self.revision {
                 break;
             }
-            if budget == 0 {
+            if budget.is_spent() {
                 return None;
             }
-            self.add(Some(changed.kv()), &mut budget);
+            self.add(Some(changed.kv()), budget);
             self.hashed_changes += 1;
         }
         Some(self.sum)
     }
 
-    fn add(&mut self, kv: Option<&KeyValue>, budget: &mut usize) {
+    fn add(&mut self, kv: Option<&KeyValue>, budget: &mut Budget) {
         self.sum = self.sum.wrapping_add(kv.map_or(0, hash));
-        *budget = budget.saturating_sub(1 + kv.map_or(0, |kv| kv.value().len()) / BYTES_PER_UNIT);
+        budget.spend(1, kv.map_or(0, |kv| kv.key().len() + kv.value().len()));
     }
 }

@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::hint::black_box;
 use std::ops::BitXor;
 
+use super::Garbage;
+use super::budget::meter;
 use crate::api::{KeyValue, Revision};
 
 /// Changes are kept in pages of this many, so that growing never copies them.
@@ -99,6 +101,7 @@ impl History {
 
     /// Appends a change of the key whose last change was at `earlier`, and returns its place.
     pub fn push(&mut self, kv: KeyValue, replaced: Option<KeyValue>, earlier: Place) -> Place {
+        meter::touch();
         let place = self.end;
         let mut taller = earlier;
         while let Some(change) = self.get(taller).filter(|_| height(taller) < height(place)) {
@@ -119,6 +122,7 @@ impl History {
     pub fn pop_newest_if(&mut self, wanted: impl FnOnce(&Change) -> bool) -> Option<(Place, Change)> {
         let change = self.pages.back_mut()?.pop_back_if(|change| wanted(change))?;
         self.pages.pop_back_if(|page| page.is_empty());
+        meter::touch();
         self.end -= 1;
         Some((self.end, change))
     }
@@ -161,6 +165,10 @@ impl History {
                 None => return (place, change),
             }
         }
+    }
+
+    pub fn discard(self, garbage: &mut Garbage) {
+        garbage.add(self.pages.into_iter().flatten());
     }
 
     /// The changes from `place` on.

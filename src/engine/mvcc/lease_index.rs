@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ops::Bound;
 
-use crate::api::{KeyValue, LeaseId};
+use super::Garbage;
+use crate::api::{KeyValue, LeaseId, Stamp};
 
 /// An entry, and its share of a two-thirds full B-tree node.
 const BYTES_PER_ENTRY: u64 = 32;
@@ -40,14 +41,19 @@ impl LeaseIndex {
         }
     }
 
-    /// Removes the lease's keys, and returns them in order.
-    pub fn take(&mut self, lease: LeaseId) -> Vec<KeyValue> {
+    /// Removes the lease's first keys, each only when the iterator comes to it.
+    pub fn take(&mut self, lease: LeaseId) -> impl Iterator<Item = KeyValue> {
         let end = lease.0.checked_add(1).map_or(Bound::Unbounded, |next| Bound::Excluded(Entry(LeaseId(next), None)));
-        self.0.extract_if((Bound::Included(Entry(lease, None)), end), |_| true).filter_map(|entry| entry.1).collect()
+        self.0.extract_if((Bound::Included(Entry(lease, None)), end), |_| true).filter_map(|entry| entry.1)
     }
 
-    /// The lease's keys, in order.
-    pub fn of(&self, lease: LeaseId) -> impl Iterator<Item = &KeyValue> {
-        self.0.range(Entry(lease, None)..).map_while(move |entry| entry.1.as_ref().filter(|_| entry.0 == lease))
+    /// The lease's keys from `from` on, in order.
+    pub fn of(&self, lease: LeaseId, from: &[u8]) -> impl Iterator<Item = &KeyValue> + use<'_> {
+        let first = Entry(lease, (!from.is_empty()).then(|| KeyValue::new(from, &[], Stamp::default())));
+        self.0.range(first..).map_while(move |entry| entry.1.as_ref().filter(|_| entry.0 == lease))
+    }
+
+    pub fn discard(self, garbage: &mut Garbage) {
+        garbage.add(self.0);
     }
 }

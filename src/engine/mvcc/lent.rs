@@ -2,11 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use itertools::Either;
-
 use super::Partition;
-use super::partition::extent_of;
-use super::sorted::WARMED_KEYS;
 use crate::api::{Error, KeyValue, Op, Revision, Span};
 use crate::engine::types::{ShardId, ShardSet};
 
@@ -74,17 +70,5 @@ impl<P: Deref<Target = Partition>> Lent<'_, P> {
 
     pub(super) fn get(&self, key: &[u8], revision: Revision) -> Option<&KeyValue> {
         self.partition(self.shard_of(key)).get(key, revision)
-    }
-
-    /// The keys of the span that are live at `revision`, shard by shard.
-    pub(super) fn live(&self, span: &Span, revision: Revision) -> impl Iterator<Item = &KeyValue> {
-        match extent_of(span) {
-            None => Either::Left(self.get(&span.key, revision).into_iter()),
-            Some(extent) => Either::Right(
-                ShardSet::all(self.shard_count)
-                    .iter()
-                    .flat_map(move |shard| self.partition(shard).view(revision).live(extent, WARMED_KEYS)),
-            ),
-        }
     }
 }

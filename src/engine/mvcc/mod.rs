@@ -23,10 +23,12 @@ macro_rules! order_by_cmp {
 }
 
 mod allowance;
+mod budget;
 mod changes;
 mod cost;
 mod dump;
 mod evaluate;
+mod garbage;
 mod hash;
 mod history;
 mod key_index;
@@ -34,25 +36,27 @@ mod lease_index;
 mod lent;
 mod partition;
 mod plan;
-mod range;
 mod selection;
 mod sorted;
+mod stepped;
 #[cfg(test)]
 mod tests;
 mod validate;
 mod versions;
 
 pub use allowance::{READ_RESULT_BYTES_MAX, TXN_VISITS_MAX, WRITE_RESULT_BYTES_MAX};
+pub use budget::{Budget, meter};
 pub use changes::{Changed, Order};
 pub use cost::version_bytes_max;
 pub use dump::{Dump, Loader};
 pub use evaluate::{Context, Plan, plan};
+pub use garbage::Garbage;
 pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
-pub use plan::{read, read_counting};
-pub use range::Scan;
+pub use plan::read;
 pub use sorted::WARMED_KEYS;
+pub use stepped::{Draft, Evaluation, LeasedKeys, Partitions, Recheck, Restamping, SpanSet, needs_steps, oldest_read};
 pub use validate::validate;
 pub use versions::Versions;
 

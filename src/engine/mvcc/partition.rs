@@ -3,14 +3,16 @@
 use std::ops::Bound;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
-use super::NEWEST;
+use super::budget::meter;
 use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
 use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
 use super::lease_index::LeaseIndex;
 use super::sorted::{WARMED_KEYS, warm, warm_values};
-use crate::api::{KeyValue, LeaseId, Revision, Span, Stamp};
+use super::{Budget, Garbage, NEWEST};
+use crate::api::{KeyValue, LeaseId, Put, Revision, Span, Stamp};
 use crate::engine::types::owned;
 
 /// What a request did to one shard. Followers repeat it without evaluating the request.
@@ -37,6 +39,25 @@ pub enum Effect {
     },
 }
 
+impl Effect {
+    /// `kept` is the version whose value the put keeps, if it does. Unless the log `keeps_values`, it takes a copy.
+    #[inline]
+    pub(super) fn of_put(
+        writer: Writer,
+        put: &Put,
+        lease: LeaseId,
+        kept: Option<&KeyValue>,
+        keeps_values: bool,
+    ) -> Self {
+        let (sub_revision, key) = (writer.sub_revision, put.key.clone());
+        match kept {
+            None => Self::Put { sub_revision, key, value: put.value.clone(), lease },
+            Some(_) if keeps_values => Self::KeepValue { sub_revision, key, lease },
+            Some(kept) => Self::Put { sub_revision, key, value: Bytes::copy_from_slice(kept.value()), lease },
+        }
+    }
+}
+
 impl ArchivedEffect {
     pub fn put_key(&self) -> Option<&[u8]> {
         if let Self::Put { key, .. } = self { Some(key) } else { None }
@@ -48,6 +69,20 @@ impl ArchivedEffect {
 pub(super) struct Writer {
     pub revision: Revision,
     pub sub_revision: u32,
+}
+
+/// The version that a put makes of `old`, which is the key if it is live.
+#[inline]
+pub(super) fn next_version(
+    writer: Writer,
+    key: &[u8],
+    value: &[u8],
+    lease: LeaseId,
+    old: Option<&KeyValue>,
+) -> KeyValue {
+    let (create_revision, version) = old.map_or((writer.revision, 1), |old| (old.create_revision(), old.version() + 1));
+    let stamp = Stamp { create_revision, mod_revision: writer.revision, version, lease };
+    KeyValue::with_sub_revision(key, value, stamp, writer.sub_revision)
 }
 
 /// All that a change touches besides the key index, so that it can be borrowed during a descent of that.
@@ -103,22 +138,53 @@ impl Partition {
         Self { keys: keys.finish(), ledger, discarded, stripped: FORGOTTEN }
     }
 
-    /// Revisions never fall from one call to the next, except after [`Partition::undo_above`].
+    /// Applies the whole effect, however long that takes.
     pub fn apply(&mut self, revision: Revision, effect: &ArchivedEffect) {
+        self.apply_archived_step(revision, effect, &mut Budget::endless());
+    }
+
+    /// As [`Partition::apply_step`], with no copy of a put.
+    #[inline]
+    pub fn apply_archived_step(&mut self, revision: Revision, effect: &ArchivedEffect, budget: &mut Budget) -> bool {
         match effect {
-            ArchivedEffect::Put { sub_revision, key, value, lease } => {
-                self.put(Writer { revision, sub_revision: sub_revision.to_native() }, key, value, owned(lease));
-            }
-            ArchivedEffect::Delete { sub_revision, span } => {
-                self.delete(Writer { revision, sub_revision: sub_revision.to_native() }, &owned(span));
-            }
-            ArchivedEffect::DeleteLeased { lease } => self.delete_leased(revision, owned(lease)),
-            ArchivedEffect::KeepValue { sub_revision, key, lease } => {
-                let kept = self.get(key, NEWEST).cloned();
-                let value = kept.as_ref().map_or(&[][..], KeyValue::value);
-                self.put(Writer { revision, sub_revision: sub_revision.to_native() }, key, value, owned(lease));
-            }
+            ArchivedEffect::Put { sub_revision, key, value, lease } => self.put_step(
+                Writer { revision, sub_revision: sub_revision.to_native() },
+                key,
+                value,
+                owned(lease),
+                budget,
+            ),
+            _ => self.apply_step(revision, &owned(effect), budget),
         }
+    }
+
+    /// True once the effect is complete. Until then it must be given again, before any other. Revisions never fall from
+    /// one call to the next, except after [`Partition::undo_step`].
+    pub fn apply_step(&mut self, revision: Revision, effect: &Effect, budget: &mut Budget) -> bool {
+        self.assert_in_order(revision);
+        let writer = |sub_revision: &u32| Writer { revision, sub_revision: *sub_revision };
+        match effect {
+            _ if budget.is_spent() => false,
+            Effect::Put { sub_revision, key, value, lease } => {
+                self.put_step(writer(sub_revision), key, value, *lease, budget)
+            }
+            Effect::KeepValue { sub_revision, key, lease } => {
+                let kept = self.get(key, NEWEST).cloned();
+                self.put_step(writer(sub_revision), key, kept.as_ref().map_or(&[], KeyValue::value), *lease, budget)
+            }
+            Effect::Delete { sub_revision, span } => self.delete_step(writer(sub_revision), span, budget),
+            Effect::DeleteLeased { lease } => self.delete_leased_step(writer(&0), *lease, budget),
+        }
+    }
+
+    #[inline]
+    fn put_step(&mut self, writer: Writer, key: &[u8], value: &[u8], lease: LeaseId, budget: &mut Budget) -> bool {
+        if budget.is_spent() {
+            return false;
+        }
+        budget.spend(1, key.len() + value.len());
+        self.put(writer, key, value, lease);
+        true
     }
 
     /// Starts loading what reading a few keys will touch, or what writing them will.
@@ -139,12 +205,7 @@ impl Partition {
     /// Returns the version replaced.
     pub(super) fn put(&mut self, writer: Writer, key: &[u8], value: &[u8], lease: LeaseId) -> Option<&KeyValue> {
         self.assert_in_order(writer.revision);
-        self.store(key, |old| {
-            let (create_revision, version) =
-                old.map_or((writer.revision, 1), |old| (old.create_revision(), old.version() + 1));
-            let stamp = Stamp { create_revision, mod_revision: writer.revision, version, lease };
-            KeyValue::with_sub_revision(key, value, stamp, writer.sub_revision)
-        });
+        self.store(key, |old| next_version(writer, key, value, lease, old));
         self.ledger.history.last()?.replaced.as_ref()
     }
 
@@ -161,16 +222,19 @@ impl Partition {
         });
     }
 
-    /// Returns how many keys it deleted.
-    pub(super) fn delete(&mut self, writer: Writer, span: &Span) -> u64 {
-        self.assert_in_order(writer.revision);
-        match extent_of(span) {
-            Some(extent) => self.keys.delete_live(extent, |slot| self.ledger.delete(slot, writer)),
-            None => u64::from(self.delete_key(writer, &span.key)),
-        }
+    fn delete_step(&mut self, writer: Writer, span: &Span, budget: &mut Budget) -> bool {
+        let Some(extent) = extent_of(span) else {
+            budget.spend(1, span.key.len());
+            self.delete_key(writer, &span.key);
+            return true;
+        };
+        self.keys.delete_live(extent, budget, |slot| self.ledger.delete(slot, writer));
+        !budget.is_spent()
     }
 
-    fn delete_key(&mut self, writer: Writer, key: &[u8]) -> bool {
+    /// Returns the version deleted.
+    pub(super) fn delete_key(&mut self, writer: Writer, key: &[u8]) -> Option<&KeyValue> {
+        self.assert_in_order(writer.revision);
         let end = self.ledger.history.end();
         self.keys.edit(key, |slot| {
             if let Some(slot) = slot.filter(|slot| slot.is_live()) {
@@ -178,35 +242,45 @@ impl Partition {
             }
             Edit::Done
         });
-        self.ledger.history.end() > end
+        self.ledger.history.get(end)?.replaced.as_ref()
     }
 
-    /// Deletes the lease's keys. Nothing else may change in the same revision.
-    pub fn delete_leased(&mut self, revision: Revision, lease: LeaseId) {
-        self.assert_in_order(revision);
-        for leased in self.ledger.leases.take(lease).chunks(WARMED_KEYS) {
-            warm(leased);
-            for kv in leased {
-                self.delete_key(Writer { revision, sub_revision: 0 }, kv.key());
+    /// Nothing else may change in the same revision.
+    fn delete_leased_step(&mut self, writer: Writer, lease: LeaseId, budget: &mut Budget) -> bool {
+        while !budget.is_spent() && self.has_leased(lease) {
+            let mut leased = SmallVec::<[_; WARMED_KEYS]>::new();
+            for kv in self.ledger.leases.take(lease).take(WARMED_KEYS) {
+                budget.spend(1, kv.key().len());
+                leased.push(kv);
+                if budget.is_spent() {
+                    break;
+                }
             }
+            self.warm(leased.iter().map(KeyValue::key), true);
+            leased.iter().for_each(|kv| _ = self.delete_key(writer, kv.key()));
         }
+        !self.has_leased(lease)
     }
 
     pub fn has_leased(&self, lease: LeaseId) -> bool {
-        self.leased_keys(lease).next().is_some()
+        self.leased_keys(lease, &[]).next().is_some()
     }
 
-    /// The lease's keys in the newest state, in order.
-    pub fn leased_keys(&self, lease: LeaseId) -> impl Iterator<Item = &[u8]> {
-        self.ledger.leases.of(lease).map(KeyValue::key)
+    /// The lease's keys in the newest state, from `from` on, in order.
+    pub fn leased_keys(&self, lease: LeaseId, from: &[u8]) -> impl Iterator<Item = &[u8]> + use<'_> {
+        self.ledger.leases.of(lease, from).map(KeyValue::key)
     }
 
-    pub fn undo_above(&mut self, revision: Revision) {
+    /// Undoes the newest changes. True once none above `revision` is left.
+    pub fn undo_step(&mut self, revision: Revision, budget: &mut Budget) -> bool {
         let Ledger { history, leases, version_bytes } = &mut self.ledger;
-        while let Some((place, change)) = history.pop_newest_if(|change| change.kv.mod_revision() > revision) {
+        while !budget.is_spent()
+            && let Some((place, change)) = history.pop_newest_if(|change| change.kv.mod_revision() > revision)
+        {
             assert!(change.kv.mod_revision() > self.discarded, "only final changes are discarded");
             *version_bytes -= change.kv.size_bytes();
             leases.replace(Some(&change.kv), change.replaced.as_ref());
+            budget.spend(1, change.kv.key().len());
             let earlier = change.earlier(place);
             let restored = change.replaced.or_else(|| history.get(earlier).map(|deletion| deletion.kv.clone()));
             self.keys.edit(change.kv.key(), |slot| match slot.zip(restored) {
@@ -217,6 +291,14 @@ impl Partition {
                 None => Edit::Remove,
             });
         }
+        self.last_revision() <= revision
+    }
+
+    /// Has the partition freed in steps.
+    pub fn discard(self, garbage: &mut Garbage) {
+        self.keys.discard(garbage);
+        self.ledger.leases.discard(garbage);
+        self.ledger.history.discard(garbage);
     }
 
     /// Frees up to `budget` changes of the history below `mark`, and returns true once none is left. The mark itself
@@ -314,16 +396,14 @@ impl<'a> View<'a> {
         slots.map(move |slot| (slot.kv.key(), self.version(slot)))
     }
 
-    /// The live keys of the extent, in order.
-    pub fn live(self, extent: Extent<'_>, expected: usize) -> impl Iterator<Item = &'a KeyValue> {
-        self.entries(extent, Direction::Ascending, expected).filter_map(|(_, kv)| kv)
-    }
-
     /// Counts the live keys of the extent. Only keys that changed after the view cost anything, one unit of `budget`
     /// each; if that runs out, the first key not counted is returned too.
     pub fn count(self, extent: Extent, budget: &mut usize) -> (u64, Option<&'a [u8]>) {
         let history = &self.partition.ledger.history;
-        let was_live = |slot: &Slot| history.first_since(slot.place(), self.cutoff).1.replaced.is_some();
+        let was_live = |slot: &Slot| {
+            meter::touch();
+            history.first_since(slot.place(), self.cutoff).1.replaced.is_some()
+        };
         let mut tally = Tally { cutoff: self.cutoff, was_live, budget: *budget, count: 0 };
         let rest = self.partition.keys.count(extent, &mut tally);
         *budget = tally.budget;

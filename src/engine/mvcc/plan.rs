@@ -1,22 +1,20 @@
-//! The first pass over an operation, which changes nothing: it chooses a transaction's path, makes every check, finds
-//! the shards that will be written and answers the reads. For a read-only operation it is the only pass.
+//! The first pass over an operation that names a few single keys. It changes nothing: it chooses a transaction's path,
+//! makes every check, finds the shards that will be written and answers the reads. For a read it is the only pass.
+//!
+//! Any other operation goes [in steps](super::stepped), by the same rules, which are at the end of this file.
 
 use std::cmp::Ordering;
-use std::convert::identity;
 use std::ops::Deref;
-
-use itertools::Itertools;
 
 use super::allowance::{Allowance, FRAMING_BYTES, result_bytes};
 use super::cost::Cost;
-use super::partition::extent_of;
-use super::range::{asked_revision, read_range};
+use super::selection::select_key;
 use super::{Lent, Partition};
 use crate::api::{
     Add, AddResult, Compare, CompareOperator, CompareTarget, Delete, DeleteResult, Error, KeyValue, LeaseId, Op,
     OpResult, Put, PutResult, Range, RangeResult, Revision, Stamp, Txn, TxnResult, TxnStep,
 };
-use crate::engine::types::{ShardId, ShardSet};
+use crate::engine::types::ShardSet;
 
 /// Answers a read-only operation as of `present`, though the partitions may hold later revisions.
 pub fn read<P: Deref<Target = Partition>>(
@@ -25,24 +23,10 @@ pub fn read<P: Deref<Target = Partition>>(
     present: Revision,
     compacted: Revision,
 ) -> Result<OpResult, Error> {
-    read_counting(op, lent, present, compacted, &mut 0)
-}
-
-/// As [`read`], and adds to `visits` how many keys of spans it looked at.
-pub fn read_counting<P: Deref<Target = Partition>>(
-    op: &Op,
-    lent: &Lent<P>,
-    present: Revision,
-    compacted: Revision,
-    visits: &mut usize,
-) -> Result<OpResult, Error> {
     debug_assert!(op.is_read_only());
     lent.check_held(present)?;
     let setting = Setting { seen: present, present, compacted, lease_exists: &|_| false };
-    let mut planner = Planner::new(lent, setting, Allowance::READ);
-    let result = planner.op(op);
-    *visits += Allowance::READ.visits - planner.allowance.visits;
-    result
+    Planner::new(lent, setting, Allowance::READ).op(op)
 }
 
 pub(super) struct Setting<'a> {
@@ -58,31 +42,19 @@ pub(super) struct Planner<'a, P> {
     lent: &'a Lent<'a, P>,
     setting: Setting<'a>,
     allowance: Allowance,
-    /// At most this many keys have changed so far, and their new versions add at most this much to a result.
-    changed_keys: u64,
+    /// The most that the versions stored so far add to a result.
     stored_bytes: u64,
-    /// The lowest start of the open-ended deletes so far. Validation lets no other change precede a put of its key.
-    deleted_from: Option<&'a [u8]>,
     pub written: ShardSet,
     pub cost: Cost,
 }
 
 impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
     pub fn new(lent: &'a Lent<'a, P>, setting: Setting<'a>, allowance: Allowance) -> Self {
-        Self {
-            lent,
-            setting,
-            allowance,
-            changed_keys: 0,
-            stored_bytes: 0,
-            deleted_from: None,
-            written: ShardSet::EMPTY,
-            cost: Cost::default(),
-        }
+        Self { lent, setting, allowance, stored_bytes: 0, written: ShardSet::EMPTY, cost: Cost::default() }
     }
 
     /// The result, but for what writes return and what ranges see of the operation's own changes.
-    pub fn op(&mut self, op: &'a Op) -> Result<OpResult, Error> {
+    pub fn op(&mut self, op: &Op) -> Result<OpResult, Error> {
         match op {
             Op::Range(range) => self.range(range).map(OpResult::Range),
             Op::Put(put) => self.put(put).map(|()| OpResult::Put(PutResult::default())),
@@ -94,123 +66,102 @@ impl<'a, P: Deref<Target = Partition>> Planner<'a, P> {
 
     fn range(&mut self, range: &Range) -> Result<RangeResult, Error> {
         let asked = asked_revision(range, self.setting.present, self.setting.compacted)?;
-        if asked.is_some() || self.written.is_empty() {
-            return read_range(range, self.lent, asked.unwrap_or(self.setting.seen), &mut self.allowance);
+        match asked {
+            Some(past) => self.lent.check_held(past)?,
+            // It will be read again after the changes, and may then return what they store.
+            None => self.allowance.spend(self.stored_bytes)?,
         }
-        // It will be read again after the changes. That can return only what they store, and the keys found here
-        // if the limit is raised by as many as they may displace.
-        self.allowance.spend(self.stored_bytes)?;
-        let limit = if range.limit > 0 { range.limit.saturating_add_unsigned(self.changed_keys) } else { 0 };
-        read_range(&Range { limit, ..range.clone() }, self.lent, self.setting.seen, &mut self.allowance)
+        let result = select_key(range, self.lent.get(&range.span.key, asked.unwrap_or(self.setting.seen)));
+        self.allowance.spend(result.kvs.first().map_or(0, result_bytes))?;
+        Ok(result)
     }
 
     fn note_stored(&mut self, key: &[u8], value_bytes: usize, kept_bytes: usize) {
         self.cost.add_put(key.len() + value_bytes, kept_bytes);
         self.written.insert(self.lent.shard_of(key));
-        self.changed_keys += 1;
         self.stored_bytes += (key.len() + value_bytes) as u64 + FRAMING_BYTES;
     }
 
-    fn note_deleted(&mut self, shard: ShardId, keys: u64) {
-        if keys > 0 {
-            self.written.insert(shard);
-            self.changed_keys += keys;
-        }
-    }
-
-    /// The version that a put of `key` would replace.
-    fn replaced(&self, key: &[u8]) -> Option<&'a KeyValue> {
-        self.lent.get(key, self.setting.seen).filter(|_| self.deleted_from.is_none_or(|start| key < start))
+    fn get(&self, key: &[u8]) -> Option<&'a KeyValue> {
+        self.lent.get(key, self.setting.seen)
     }
 
     fn put(&mut self, put: &Put) -> Result<(), Error> {
-        if put.lease != LeaseId::NONE && !(self.setting.lease_exists)(put.lease) {
-            return Err(Error::LeaseNotFound);
-        }
-        if (put.ignore_value || put.ignore_lease) && self.replaced(&put.key).is_none() {
-            return Err(Error::KeyNotFound);
-        }
+        check_put(put, self.setting.lease_exists, || self.get(&put.key).is_some())?;
         if put.prev_kv {
-            let bytes = self.replaced(&put.key).map_or(0, result_bytes);
+            let bytes = self.get(&put.key).map_or(0, result_bytes);
             self.allowance.spend(bytes)?;
         }
-        let kept = if put.ignore_value { self.replaced(&put.key) } else { None };
+        let kept = if put.ignore_value { self.get(&put.key) } else { None };
         // A result is charged for a kept value where a range finds it in the state before.
         self.note_stored(&put.key, put.value.len(), kept.map_or(0, |kept| kept.value().len()));
         Ok(())
     }
 
     fn add(&mut self, add: &Add) -> Result<i64, Error> {
-        let stored: i64 = match self.replaced(&add.key) {
-            Some(kv) => {
-                str::from_utf8(kv.value()).ok().and_then(|text| text.parse().ok()).ok_or(Error::NotAnInteger)?
-            }
-            None => 0,
-        };
         self.note_stored(&add.key, "-9223372036854775808".len(), 0);
-        stored.checked_add(add.delta).ok_or(Error::IntegerOverflow)
+        sum(add, self.get(&add.key))
     }
 
     /// A key that is live now will be deleted by this operation or an earlier one, so its shard is surely written.
-    fn delete(&mut self, delete: &'a Delete) -> Result<(), Error> {
-        let Delete { span, prev_kv } = delete;
+    fn delete(&mut self, Delete { span, prev_kv }: &Delete) -> Result<(), Error> {
         self.cost.add_delete(span);
-        if *prev_kv {
-            for kv in self.lent.live(span, self.setting.seen) {
-                self.allowance.visit()?;
-                self.allowance.spend(result_bytes(kv))?;
-            }
-        }
-        let Some(extent) = extent_of(span) else {
-            self.note_deleted(
-                self.lent.shard_of(&span.key),
-                self.lent.get(&span.key, self.setting.seen).is_some().into(),
-            );
-            return Ok(());
-        };
-        for shard in ShardSet::all(self.lent.shard_count).iter() {
-            let (live, _) = self.lent.partition(shard).view(self.setting.seen).count(extent, &mut { usize::MAX });
-            self.note_deleted(shard, live);
-        }
-        if extent.end.is_none() && self.deleted_from.is_none_or(|start| *span.key < *start) {
-            self.deleted_from = Some(&span.key);
-        }
-        Ok(())
+        let Some(kv) = self.get(&span.key) else { return Ok(()) };
+        self.written.insert(self.lent.shard_of(&span.key));
+        self.allowance.spend(if *prev_kv { result_bytes(kv) } else { 0 })
     }
 
-    fn txn(&mut self, txn: &'a Txn) -> Result<TxnResult, Error> {
-        let succeeded =
-            txn.compare.iter().map(|compare| self.holds(compare)).process_results(|mut held| held.all(identity))?;
+    fn txn(&mut self, txn: &Txn) -> Result<TxnResult, Error> {
+        let succeeded = txn.compare.iter().all(|compare| holds_for(compare, self.get(&compare.span.key)));
         let ops = if succeeded { &txn.success } else { &txn.failure };
         let mut steps = Vec::with_capacity(ops.len());
         for op in ops {
-            // Only inside a transaction, etcd compares a negative revision with its mark, which starts at -1.
-            if let Op::Range(Range { revision: Revision(revision @ ..0), .. }) = op
-                && (*revision < -1 || self.setting.compacted.0 > 0)
-            {
-                return Err(Error::Compacted);
-            }
+            check_step(op, self.setting.compacted)?;
             let result = self.op(op)?;
             steps.push(TxnStep { after_change: !self.written.is_empty(), result });
         }
         Ok(TxnResult { succeeded, steps })
     }
+}
 
-    /// A span with no keys acts as one missing key.
-    fn holds(&mut self, compare: &Compare) -> Result<bool, Error> {
-        let mut is_empty = true;
-        for kv in self.lent.live(&compare.span, self.setting.seen) {
-            self.allowance.visit()?;
-            if !holds_for(compare, Some(kv)) {
-                return Ok(false);
-            }
-            is_empty = false;
-        }
-        Ok(!is_empty || holds_for(compare, None))
+/// The past revision that the range asks for, if any.
+pub(super) fn asked_revision(range: &Range, present: Revision, compacted: Revision) -> Result<Option<Revision>, Error> {
+    match range.revision {
+        Revision(..=0) => Ok(None),
+        revision if revision > present => Err(Error::FutureRevision),
+        revision if revision < compacted => Err(Error::Compacted),
+        revision => Ok(Some(revision)),
     }
 }
 
-fn holds_for(compare: &Compare, kv: Option<&KeyValue>) -> bool {
+/// Only inside a transaction, etcd compares a negative revision with its mark, which starts at -1.
+pub(super) fn check_step(op: &Op, compacted: Revision) -> Result<(), Error> {
+    match op {
+        Op::Range(Range { revision: Revision(revision @ ..0), .. }) if *revision < -1 || compacted.0 > 0 => {
+            Err(Error::Compacted)
+        }
+        _ => Ok(()),
+    }
+}
+
+#[inline]
+pub(super) fn check_put(
+    put: &Put,
+    lease_exists: impl FnOnce(LeaseId) -> bool,
+    key_exists: impl FnOnce() -> bool,
+) -> Result<(), Error> {
+    if put.lease != LeaseId::NONE && !lease_exists(put.lease) {
+        return Err(Error::LeaseNotFound);
+    }
+    if (put.ignore_value || put.ignore_lease) && !key_exists() { Err(Error::KeyNotFound) } else { Ok(()) }
+}
+
+pub(super) fn sum(add: &Add, stored: Option<&KeyValue>) -> Result<i64, Error> {
+    let parse = |kv: &KeyValue| str::from_utf8(kv.value()).ok()?.parse::<i64>().ok();
+    stored.map_or(Some(0), parse).ok_or(Error::NotAnInteger)?.checked_add(add.delta).ok_or(Error::IntegerOverflow)
+}
+
+pub(super) fn holds_for(compare: &Compare, kv: Option<&KeyValue>) -> bool {
     let stamp = kv.map_or_else(Stamp::default, KeyValue::stamp);
     let ordering: Ordering = match (&compare.target, kv) {
         (CompareTarget::Version(version), _) => stamp.version.cmp(version),

@@ -4,8 +4,10 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
 use super::allowance::result_bytes;
+use super::budget::meter;
 use super::key_index::Direction;
-use crate::api::{KeyValue, LeaseId, Range, Revision, SortOrder, SortTarget, Stamp};
+use super::{Budget, Garbage};
+use crate::api::{KeyValue, LeaseId, Range, RangeResult, Revision, SortOrder, SortTarget, Stamp};
 
 /// A page of up to this many keys gets its room at once.
 const RESERVED_KEYS_MAX: usize = 1024;
@@ -48,13 +50,22 @@ fn passes_filters(range: &Range, kv: &KeyValue) -> bool {
         && within(kv.create_revision(), range.min_create_revision, range.max_create_revision)
 }
 
-fn as_returned(range: &Range, kv: &KeyValue) -> KeyValue {
+#[inline]
+fn as_returned(range: &Range, kv: KeyValue) -> KeyValue {
     if !range.keys_only {
-        return kv.clone();
+        return kv;
     }
     // As in etcd 3.7, which reads the lease only when it has to read the value.
     let lease = if range.sort_target == SortTarget::Value { kv.lease() } else { LeaseId::NONE };
     KeyValue::new(kv.key(), &[], Stamp { lease, ..kv.stamp() })
+}
+
+/// The result of a range of one key, which is `kv` if it is live.
+#[inline]
+pub fn select_key(range: &Range, kv: Option<&KeyValue>) -> RangeResult {
+    let returned = kv.filter(|kv| !range.count_only && passes_filters(range, kv));
+    let kvs = returned.map_or_else(Vec::new, |kv| vec![as_returned(range, kv.clone())]);
+    RangeResult { kvs, more: false, count: kv.is_some().into() }
 }
 
 /// The keys chosen so far. It never holds more than the limit.
@@ -95,18 +106,24 @@ impl Selection {
 
     /// Takes the next key in [`Selection::direction`], while it wants any.
     #[inline]
-    pub fn offer(&mut self, range: &Range, kv: &KeyValue) {
-        if !passes_filters(range, kv) {
+    pub fn offer(&mut self, range: &Range, kv: KeyValue, budget: &mut Budget) {
+        budget.spend(0, kv.key().len());
+        if !passes_filters(range, &kv) {
             return;
         }
         self.passed += 1;
-        match rank(range, kv) {
-            Some(rank) => self.offer_ranked(range, kv, (rank, self.passed)),
+        match rank(range, &kv) {
+            Some(rank) => {
+                meter::touch();
+                // Finding its place compares a value with several others.
+                let compares = (self.by_rank.len() + 2).ilog2() as usize;
+                budget.spend(1, if range.sort_target == SortTarget::Value { compares * kv.value().len() } else { 0 });
+                self.offer_ranked(range, kv, (rank, self.passed));
+            }
             None if self.passed > self.limit => {}
             None => {
-                if self.passed == 1 {
-                    let is_page = self.limit <= RESERVED_KEYS_MAX && !range.span.is_single_key();
-                    self.by_key.reserve_exact(if is_page { self.limit } else { 1 });
+                if self.passed == 1 && self.limit <= RESERVED_KEYS_MAX {
+                    self.by_key.reserve_exact(self.limit);
                 }
                 let kv = as_returned(range, kv);
                 self.result_bytes += result_bytes(&kv);
@@ -115,7 +132,7 @@ impl Selection {
         }
     }
 
-    fn offer_ranked(&mut self, range: &Range, kv: &KeyValue, rank: (Rank, usize)) {
+    fn offer_ranked(&mut self, range: &Range, kv: KeyValue, rank: (Rank, usize)) {
         if self.passed > self.limit {
             let Some(displaced) = self.by_rank.last_entry().filter(|last| rank < *last.key()) else { return };
             self.result_bytes -= result_bytes(&displaced.remove());
@@ -125,11 +142,27 @@ impl Selection {
         self.by_rank.insert(rank, kv);
     }
 
-    /// The keys, and whether the limit cut any.
-    pub fn take(&mut self) -> (Vec<KeyValue>, bool) {
-        if !self.by_rank.is_empty() {
-            self.by_key = std::mem::take(&mut self.by_rank).into_values().collect();
+    /// Lists the sorted keys, once no more are offered. True when all are listed.
+    pub fn finish(&mut self, budget: &mut Budget) -> bool {
+        self.by_key.reserve_exact(self.by_rank.len());
+        while !budget.is_spent()
+            && let Some((_, kv)) = self.by_rank.pop_first()
+        {
+            meter::touch();
+            budget.spend(1, 0);
+            self.by_key.push(kv);
         }
-        (std::mem::take(&mut self.by_key), self.passed > self.limit)
+        self.by_rank.is_empty()
+    }
+
+    /// The keys, and whether the limit cut any.
+    pub fn into_keys(self) -> (Vec<KeyValue>, bool) {
+        assert!(self.by_rank.is_empty(), "a selection is finished first");
+        (self.by_key, self.passed > self.limit)
+    }
+
+    pub fn discard(self, garbage: &mut Garbage) {
+        garbage.add(self.by_key);
+        garbage.add(self.by_rank);
     }
 }

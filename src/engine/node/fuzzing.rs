@@ -9,7 +9,7 @@ use super::message::{Body, Note, Sender, SnapshotPart};
 use super::{Call, PeerMessage};
 use crate::api::*;
 use crate::engine::meta::{Lease, Meta, MetaChange};
-use crate::engine::mvcc::{Hasher, Partition};
+use crate::engine::mvcc::{Budget, Hasher, Partition};
 use crate::engine::order::{Answer, ArchivedCommand, Command, Mark, Notice, Receipt, Receipts, Record};
 use crate::engine::raft;
 use crate::engine::storage::fuzzing::{checkpoint_payload, open_checkpoint};
@@ -46,7 +46,7 @@ pub const CHECKPOINT: Target = Target {
         assert!(chunks_of(&copy) == chunks, "the next checkpoint differs from the one after");
         let hash = |image: &ShardImage| {
             let revision = image.head.position.revision;
-            Hasher::new(revision, revision).step(&image.partition, usize::MAX)
+            Hasher::new(revision, revision).step(&image.partition, &mut Budget::endless())
         };
         assert_eq!(hash(&copy), hash(&image));
         true
@@ -165,7 +165,7 @@ fn check_command(data: &[u8]) -> bool {
             partition.apply(revision, effect);
         }
     }
-    partition.undo_above(Revision::FIRST);
+    partition.undo_step(Revision::FIRST, &mut Budget::endless());
     assert_eq!((partition.key_count(), partition.last_revision()), (0, Revision(0)));
     true
 }

@@ -80,7 +80,7 @@ pub(super) enum Note {
     Hash(ReplicaHash),
     /// The receiver is no longer a member.
     Removed,
-    /// The sender is about to take a long step, which the receiver will take after it.
+    /// Sent only by 0.1.0, before a large delete, and ignored.
     Lull {
         micros: u64,
     },

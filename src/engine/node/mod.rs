@@ -10,9 +10,9 @@ mod epoch;
 mod evaluate;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod holds;
 mod image;
 mod io;
-mod lull;
 mod mail;
 mod message;
 mod quota;

@@ -86,7 +86,7 @@ impl Settings {
 pub struct NodeLimits {
     /// Requests that one core holds unanswered. More are refused.
     pub calls_per_core_max: usize,
-    /// Long ranges and hashes that wait for their turn on one core. Past it, a client may add only its first.
+    /// Long reads, or long writes, that wait for their turn on one core. Past it, a client may add only its first.
     pub jobs_per_core_max: usize,
     /// A batch takes no further record once it is this large.
     pub batch_bytes_max: usize,
@@ -101,10 +101,8 @@ pub struct NodeLimits {
     pub checkpoint_log_bytes_min: u64,
     /// One step of a checkpoint or snapshot.
     pub chunk_bytes: usize,
-    /// Keys that one step of a range, a hash or discarding visits.
+    /// The budget of one step of any long work, in keys.
     pub step_keys: usize,
-    /// A write that deletes more keys than this first tells the peers not to time the primary out.
-    pub unannounced_step_keys_max: usize,
     pub receipt_bytes_per_shard_max: usize,
     /// How often [`AutoCompaction::Revisions`] runs while there is room.
     pub revision_compaction_interval: Duration,
@@ -123,7 +121,6 @@ impl Default for NodeLimits {
             checkpoint_log_bytes_min: 64 << 20,
             chunk_bytes: 256 << 10,
             step_keys: 2048,
-            unannounced_step_keys_max: 100_000,
             receipt_bytes_per_shard_max: 16 << 20,
             revision_compaction_interval: Duration::from_mins(5),
             storage: storage::StorageLimits::default(),
@@ -144,7 +141,6 @@ impl NodeLimits {
             checkpoint_log_bytes_min: 64 << 10,
             chunk_bytes: 1024,
             step_keys: 4,
-            unannounced_step_keys_max: 8,
             receipt_bytes_per_shard_max: 64 << 10,
             revision_compaction_interval: Duration::from_secs(1),
             storage: storage::StorageLimits::tiny(),

@@ -5,16 +5,17 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::NodeLimits;
+use super::holds::{HeldSpans, Unapplied};
 use crate::api::{AlarmKind, Error, Op, Revision, Term};
 use crate::engine::auth::AuthState;
 use crate::engine::meta::{Alarms, Format, Lineage, Members, Meta};
-use crate::engine::mvcc::{Partition, WARMED_KEYS};
+use crate::engine::mvcc::{Budget, Partition, WARMED_KEYS};
 use crate::engine::order::{Receipts, Record};
 use crate::engine::types::{Position, ShardId, ShardSet};
 
@@ -61,9 +62,13 @@ pub(super) struct ShardState {
 }
 
 impl ShardState {
-    pub fn undo_above(&mut self, kept: Position) {
-        self.partition.undo_above(kept.revision);
-        self.receipts.undo_above(kept);
+    /// True once nothing above `kept` is left.
+    pub fn undo_step(&mut self, kept: Position, budget: &mut Budget) -> bool {
+        let is_done = self.partition.undo_step(kept.revision, budget);
+        if is_done {
+            self.receipts.undo_above(kept);
+        }
+        is_done
     }
 }
 
@@ -78,6 +83,9 @@ pub(super) struct Intake {
     pub bounds: VecDeque<Position>,
     /// Evaluated, and not yet both committed and on this node's disk.
     pub backlog_bytes: usize,
+    pub unapplied: Unapplied,
+    /// The same in every shard.
+    pub held_spans: Weak<HeldSpans>,
 }
 
 pub(super) struct Queued {
@@ -87,7 +95,8 @@ pub(super) struct Queued {
 
 impl Intake {
     pub fn new(term: Term, policy: Policy) -> Self {
-        Self { term, policy, queued: VecDeque::new(), bounds: VecDeque::new(), backlog_bytes: 0 }
+        let (queued, bounds, unapplied, held_spans) = Default::default();
+        Self { term, policy, queued, bounds, backlog_bytes: 0, unapplied, held_spans }
     }
 
     /// Queues the record that follows position `before`. True if the owner has something new to propose.

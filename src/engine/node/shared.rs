@@ -12,7 +12,6 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::epoch::Epoch;
-use super::lull::Lull;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
 use super::quota::Usage;
 use super::report::Report;
@@ -51,9 +50,10 @@ pub struct Node {
     /// The first epoch of this process as primary, or 0. It knows nothing of calls forwarded to earlier ones.
     pub(super) first_term_led: AtomicU64,
     pub(super) refuses_pre_votes: AtomicBool,
-    pub(super) lull: Lull,
     pub(super) usage: CachePadded<Usage>,
     pub(super) token_uses: TokenUses,
+    /// The shards that a large write holds, one bit each. A bit changes only while its shard is borrowed.
+    pub(super) applying_shards: AtomicU64,
     pub(super) drained_cores: AtomicUsize,
     pub(super) counters: CachePadded<Counters>,
 }
@@ -131,9 +131,9 @@ impl Node {
             term: AtomicU64::new(0),
             first_term_led: AtomicU64::new(0),
             refuses_pre_votes: AtomicBool::new(false),
-            lull: Lull::default(),
             usage: CachePadded::default(),
             token_uses,
+            applying_shards: AtomicU64::new(0),
             drained_cores: AtomicUsize::new(0),
             counters: CachePadded::default(),
         })

@@ -39,6 +39,10 @@ pub struct Counters {
     pub writes_failed: Counter,
     pub retries_deduplicated: Counter,
     pub leases_expired: Counter,
+    /// Counted once for each shard that a large write held.
+    pub writes_applied_in_steps: Counter,
+    pub transaction_conflicts: Counter,
+    pub spans_held: Counter,
 }
 
 /// Totals since the process started, but for the last two.

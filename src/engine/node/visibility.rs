@@ -12,7 +12,7 @@ use super::shard_state::Policy;
 use crate::api::{Member, Revision};
 use crate::engine::auth::AuthState;
 use crate::engine::meta::{Lineage, Meta, MetaChange};
-use crate::engine::mvcc::{Partition, Replica};
+use crate::engine::mvcc::{Partition, Partitions, Replica};
 use crate::engine::order::{Notice, Notices, PositionCell};
 use crate::engine::types::{LogIndex, Position, Seq, ShardId};
 
@@ -282,6 +282,16 @@ impl Node {
 
     fn applied(&self, shard: ShardId) -> LogIndex {
         LogIndex(self.gauges(shard).applied_index.get())
+    }
+}
+
+impl Partitions for Node {
+    fn count(&self) -> usize {
+        self.shards.len()
+    }
+
+    fn with<T>(&self, shard: ShardId, visit: impl FnOnce(&Partition) -> T) -> T {
+        visit(&self.slot(shard).partition)
     }
 }
 

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::api::{Error, LeaseId, Once, Op, OpResult, Put, PutResult, Request, Response};
 use crate::engine::types::{Encode, decode};
 
-const ANSWER_BYTES_MAX: usize = 2 << 20;
+pub const ANSWER_BYTES_MAX: usize = 2 << 20;
 
 /// A fingerprint of the request, whose lowest bit says instead whether the attempt was a retry. Members compare marks
 /// that others made, so the hashes are part of the log's format.

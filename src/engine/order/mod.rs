@@ -9,7 +9,7 @@ mod receipts;
 mod record;
 mod sequencer;
 
-pub use answer::{Answer, Mark};
+pub use answer::{ANSWER_BYTES_MAX, Answer, Mark};
 pub use cut::{Ledger, cut};
 pub use notice::{Notice, Notices};
 pub use overtaken::SavedOvertaken;

@@ -2,6 +2,7 @@
 
 mod caller;
 mod codec;
+mod key_end;
 mod log;
 mod position;
 mod shard;
@@ -9,6 +10,7 @@ mod time;
 
 pub use caller::*;
 pub use codec::*;
+pub use key_end::*;
 pub use log::*;
 pub use position::*;
 pub use shard::*;

@@ -55,6 +55,11 @@ impl ShardSet {
         self.0 & (1 << shard.0) != 0
     }
 
+    /// Shard `s` is bit `s`.
+    pub const fn bits(self) -> u64 {
+        self.0
+    }
+
     pub const fn len(self) -> usize {
         self.0.count_ones() as usize
     }

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::api::{
-    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Revision, SortOrder, Span, Txn,
+    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Revision, SortOrder, SortTarget,
+    Span, Txn,
 };
 
 pub fn put(key: impl Into<Bytes>, value: impl Into<Bytes>) -> Op {
@@ -99,7 +100,8 @@ impl Requests {
             span: self.span(),
             revision: if self.one_in(4) { self.revision() } else { Revision(0) },
             limit: if self.one_in(4) { self.rng.i64(1..4) } else { 0 },
-            sort_order: if self.one_in(8) { SortOrder::Descend } else { SortOrder::None },
+            sort_order: if self.one_in(6) { SortOrder::Descend } else { SortOrder::None },
+            sort_target: [SortTarget::Mod, SortTarget::Value].get(self.rng.usize(..8)).copied().unwrap_or_default(),
             count_only: self.one_in(16),
             ..Range::default()
         }
@@ -121,7 +123,12 @@ impl Requests {
                 _ => self.put(key),
             }
         };
-        (0..count).map(step).collect()
+        let mut ops: Vec<_> = (0..count).map(step).collect();
+        if self.one_in(12) {
+            let above_the_others = Span::from_key(Self::key_at(first + count));
+            ops.insert(self.rng.usize(..=count), delete(above_the_others));
+        }
+        ops
     }
 
     pub fn write(&mut self) -> Op {
@@ -130,7 +137,7 @@ impl Requests {
                 let key = self.key();
                 self.put(key)
             }
-            6 => delete(self.span()),
+            6 => Op::Delete(Delete { span: self.span(), prev_kv: self.rng.bool() }),
             7..=9 => add(format!("n{}", self.rng.u8(..2)), self.rng.i64(1..1000)),
             _ => {
                 let compare = (0..self.rng.u8(..3)).map(|_| self.compare()).collect();

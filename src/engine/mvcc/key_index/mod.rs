@@ -12,6 +12,7 @@ pub use walk::Direction;
 
 use super::history::{FORGOTTEN, Place};
 use super::sorted::{Keyed, Sorted, WARMED_KEYS, fingerprint, shared_length, warm};
+use super::{Budget, Garbage};
 use crate::api::KeyValue;
 
 /// The most slots in a leaf, and children of a branch. Tests use small nodes to get deep trees from few keys.
@@ -230,8 +231,8 @@ impl Node {
         edited
     }
 
-    fn delete_live(&mut self, extent: Extent, delete: &mut impl FnMut(&mut Slot)) -> u64 {
-        if self.live == 0 {
+    fn delete_live(&mut self, extent: Extent, budget: &mut Budget, delete: &mut impl FnMut(&mut Slot)) -> u64 {
+        if self.live == 0 || budget.is_spent() {
             return 0;
         }
         let mut deleted = 0;
@@ -243,11 +244,15 @@ impl Node {
                     delete(slot);
                     self.recounted = self.recounted.max(slot.place());
                     deleted += 1;
+                    budget.spend(1, slot.key().len());
+                    if budget.is_spent() {
+                        break;
+                    }
                 }
             }
             Body::Branch(separators, children) => {
                 for (at, extent) in extent.children(separators) {
-                    deleted += children[at].delete_live(extent, delete);
+                    deleted += children[at].delete_live(extent, budget, delete);
                     self.recounted = self.recounted.max(children[at].recounted);
                 }
             }
@@ -382,9 +387,22 @@ impl KeyIndex {
         }
     }
 
-    /// Has `delete` turn each live slot of the extent into a deletion, in key order. Returns how many there were.
-    pub fn delete_live(&mut self, extent: Extent, mut delete: impl FnMut(&mut Slot)) -> u64 {
-        self.root.delete_live(extent, &mut delete)
+    /// Has `delete` turn each live slot of the extent into a deletion, in key order, until the budget is spent.
+    /// Nodes with no live slot are passed over, so the same call again goes on from there.
+    pub fn delete_live(&mut self, extent: Extent, budget: &mut Budget, mut delete: impl FnMut(&mut Slot)) {
+        self.root.delete_live(extent, budget, &mut delete);
+    }
+
+    pub fn discard(self, garbage: &mut Garbage) {
+        let mut nodes = vec![self.root];
+        let slots = std::iter::from_fn(move || match nodes.pop()?.body {
+            Body::Leaf(mut slots) => Some(slots.take()),
+            Body::Branch(_, children) => {
+                nodes.extend(children);
+                Some(Vec::new())
+            }
+        });
+        garbage.add(slots.flatten());
     }
 
     /// Adds the extent's keys to the tally. If the budget runs out, returns the first key not counted.

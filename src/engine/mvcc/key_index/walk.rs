@@ -5,6 +5,7 @@ use std::slice;
 use smallvec::SmallVec;
 
 use super::{Body, Children, Extent, KeyIndex, Node, Slot};
+use crate::engine::mvcc::budget::meter;
 use crate::engine::mvcc::history::Place;
 use crate::engine::mvcc::sorted::warm;
 
@@ -81,6 +82,7 @@ impl<'a> Iterator for Walk<'a, '_> {
         if self.warmed == 0 {
             self.advance()?;
         }
+        meter::touch();
         self.warmed -= 1;
         self.direction.next(&mut self.leaf)
     }

@@ -3,9 +3,8 @@
 use itertools::Itertools;
 
 use crate::api::{Error, Event, LeaseId, Op, OpResult, Range, Revision, Span};
-use crate::engine::mvcc::{Dump, Loader, Partition, Scan, validate};
-use crate::engine::types::ShardSet;
-use crate::testing::fixture::{Generator, Store, lease_exists};
+use crate::engine::mvcc::{Budget, Dump, Evaluation, Garbage, LeasedKeys, Loader, Partition, Recheck, validate};
+use crate::testing::fixture::{Generator, Store, lease_exists, txn};
 use crate::testing::model::Model;
 
 const SHARD_COUNTS: [usize; 4] = [1, 2, 7, 7];
@@ -35,14 +34,19 @@ impl World {
 
     fn operate(&mut self) {
         let op = self.random.op(2);
-        let expected = validate(&op, 128).and_then(|()| self.model.execute(&op, &lease_exists));
+        _ = self.execute(&op);
+    }
+
+    fn execute(&mut self, op: &Op) -> Result<OpResult, Error> {
+        let expected = validate(op, 128).and_then(|()| self.model.execute(op, &lease_exists));
         for store in &mut self.stores[..3] {
-            assert_eq!(store.execute(&op), expected, "{op:?}");
+            assert_eq!(store.execute(op), expected, "{op:?}");
         }
         self.replicate();
         if op.is_read_only() {
-            assert_eq!(self.stores[3].read(&op, self.model.revision()), expected, "{op:?}");
+            assert_eq!(self.stores[3].read(op, self.model.revision()), expected, "{op:?}");
         }
+        expected
     }
 
     fn revoke(&mut self) {
@@ -51,7 +55,7 @@ impl World {
         let leased = live.iter().filter(|kv| kv.lease() == lease).map(|kv| kv.key()).collect_vec();
         for store in &self.stores {
             assert_eq!(
-                store.partitions.iter().flat_map(|partition| partition.leased_keys(lease)).sorted().collect_vec(),
+                store.partitions.iter().flat_map(|partition| partition.leased_keys(lease, &[])).sorted().collect_vec(),
                 leased
             );
         }
@@ -98,16 +102,66 @@ impl World {
             if range.revision > present { Err(Error::FutureRevision) } else { self.model.range(&range, present) };
         let which = self.random.rng.usize(..SHARD_COUNTS.len());
         assert_eq!(self.stores[which].read(&Op::Range(range.clone()), present), expected.clone().map(OpResult::Range));
-        let scanned = Scan::new(range.clone(), present, self.model.compacted()).and_then(|mut scan| {
-            loop {
-                let budget = self.random.rng.usize(..12);
-                match self.stores[which].lend(ShardSet::all(SHARD_COUNTS[which]), |lent| scan.step(lent, budget))? {
-                    Some(result) => return Ok(result),
-                    None => self.disturb(present),
-                }
+        let (op, mut evaluation) = (Op::Range(range), Evaluation::of_read(present, self.model.compacted()));
+        let scanned =
+            self.in_steps(present, |world, budget| evaluation.step(&op, &world.stores[which], &|_| false, budget));
+        assert_eq!(scanned, expected.map(OpResult::Range), "{op:?}");
+    }
+
+    /// Takes small steps at `revision` until one has the result, and disturbs the stores in between.
+    fn in_steps<T>(
+        &mut self,
+        revision: Revision,
+        mut step: impl FnMut(&Self, &mut Budget) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        loop {
+            let keys = self.random.rng.usize(..12);
+            if let Some(result) = step(self, &mut Budget::of_keys(keys))? {
+                return Ok(result);
             }
-        });
-        assert_eq!(scanned, expected, "{range:?}");
+            self.disturb(revision);
+        }
+    }
+
+    /// A draft must be the model's answer at its own revision, and at any later one unless it is known to conflict.
+    fn draft(&mut self) {
+        let op = txn((0..self.random.rng.usize(1..4)).map(|_| self.random.op(1)).collect_vec());
+        if validate(&op, 128).is_err() {
+            return;
+        }
+        let (which, drafted) = (self.random.rng.usize(..3), self.model.revision());
+        let expected = self.model.execute(&op, &lease_exists);
+        self.model.move_to(drafted);
+        let mut evaluation = Evaluation::of_write(&self.stores[which].context(), Default::default());
+        let mut result =
+            self.in_steps(drafted, |world, budget| evaluation.step(&op, &world.stores[which], &lease_exists, budget));
+        assert_eq!(result, expected, "{op:?}");
+
+        (0..self.random.rng.u8(..3)).for_each(|_| self.operate());
+        let (draft, store) = (evaluation.draft(), &self.stores[which]);
+        let mut verdicts = std::iter::repeat_with(|| draft.recheck(store, &mut Budget::of_keys(2)));
+        if verdicts.find(|verdict| *verdict != Recheck::Unfinished) == Some(Recheck::Conflict)
+            || !draft.fits(&store.context())
+        {
+            return;
+        }
+        if let Some((mut restamping, result)) = draft.restamping(store.newest.next()).zip(result.as_mut().ok()) {
+            while !restamping.step(result, &mut Budget::of_keys(2)) {}
+        }
+        assert_eq!(result, self.execute(&op), "{op:?}");
+        assert!(result.is_err() || draft.effects == self.stores[which].effects, "{op:?}");
+    }
+
+    fn list_leased(&mut self) {
+        let (lease, revision) = (LeaseId(self.random.rng.i64(1..=3)), self.model.revision());
+        let (mut listing, live) = (LeasedKeys::new(lease, revision), self.model.live(&Span::all(), revision));
+        let listed = loop {
+            if let Some(keys) = listing.step(&self.stores[1], &mut Budget::of_keys(2)).unwrap() {
+                break keys;
+            }
+            self.operate();
+        };
+        assert_eq!(listed, live.iter().filter(|kv| kv.lease() == lease).map(|kv| kv.key()).collect_vec());
     }
 
     /// Dumps one partition while it changes, and swaps the loaded copy in.
@@ -125,7 +179,11 @@ impl World {
         self.stores.iter_mut().for_each(|store| store.undo_above(revision));
         let (loaded, dumped) = (loader.finish(), &mut self.stores[which].partitions[shard]);
         assert_eq!(loaded.discarded(), dumped.discarded());
-        *dumped = loaded;
+        let garbage = &mut Garbage::default();
+        std::mem::replace(dumped, loaded).discard(garbage);
+        while !garbage.is_empty() {
+            garbage.step(&mut Budget::of_keys(1));
+        }
     }
 
     fn compare_wholly(&mut self) {
@@ -166,6 +224,8 @@ fn run(seed: u64, key_count: usize, steps: usize) {
             2 | 3 => world.compact(),
             4..=9 => world.discard(),
             10..=17 => world.scan(),
+            22..=37 => world.draft(),
+            38 => world.list_leased(),
             18 | 19 => world.dump_and_load(),
             20 | 21 => world.compare_wholly(),
             _ => world.operate(),

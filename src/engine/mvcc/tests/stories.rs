@@ -1,5 +1,7 @@
 //! etcd's rules one by one, which also keep the model honest, and the bounds on work and memory.
 
+use std::cell::Cell;
+
 use bytes::Bytes;
 use itertools::Itertools;
 
@@ -7,8 +9,10 @@ use crate::api::{
     Add, AddResult, Compare, CompareOperator, CompareTarget, Error, KeyValue, LeaseId, Op, OpResult, Put, Range,
     RangeResult, Revision, SortOrder, SortTarget, Span, Stamp, Txn,
 };
-use crate::engine::mvcc::{Dump, Loader, Scan, TXN_VISITS_MAX, validate};
-use crate::engine::types::{ShardSet, Undecodable};
+use crate::engine::mvcc::{
+    Budget, Dump, Evaluation, Loader, Partition, Partitions, TXN_VISITS_MAX, needs_steps, validate,
+};
+use crate::engine::types::{ShardId, Undecodable};
 use crate::testing::fixture::{Store, delete, put, txn};
 
 fn over(span: Span) -> Range {
@@ -182,9 +186,49 @@ fn a_page_and_its_count_cost_the_page_and_the_later_changes_not_the_span() {
     let listed = store.run(delete(Span::between(numbered(0), numbered(2000))));
     store.run(delete(Span::key(numbered(3000))));
     store.run(put(numbered(9000), ""));
-    let mut scan = Scan::new(Range { limit: 10, ..over(Span::all()) }, listed, Revision(0)).unwrap();
-    let page = store.lend(ShardSet::all(4), |lent| scan.step(lent, 100)).unwrap().expect("one small step is enough");
+    let op = Op::Range(Range { limit: 10, ..over(Span::all()) });
+    let stepped = Evaluation::of_read(listed, Revision(0)).step(&op, &store, &|_| false, &mut Budget::of_keys(100));
+    let Ok(Some(OpResult::Range(page))) = stepped else { panic!("one small step is enough") };
     assert_eq!((page.kvs[0].key(), page.count, page.more), (numbered(2000).as_bytes(), 3000, true));
+}
+
+#[test]
+fn a_step_is_charged_for_the_bytes_that_it_compares_and_copies() {
+    let (mut store, value) = (Store::new(2), Bytes::from(vec![0; 1 << 20]));
+    for number in 0..16 {
+        store.run(put(numbered(number), value.clone()));
+    }
+    let sorted = Range { limit: 1, sort_order: SortOrder::Ascend, sort_target: SortTarget::Value, ..over(Span::all()) };
+    let same = Compare { span: Span::all(), operator: CompareOperator::Equal, target: CompareTarget::Value(value) };
+    let keep = |number| Op::Put(Put { key: numbered(number).into(), ignore_value: true, ..Put::default() });
+    for op in [Op::Range(sorted), Op::Txn(Txn { compare: vec![same], ..Txn::default() }), txn((0..16).map(keep))] {
+        assert!(needs_steps(&op));
+        let mut evaluation = Evaluation::of_write(&store.context(), Default::default());
+        let steps = std::iter::repeat_with(|| evaluation.step(&op, &store, &|_| false, &mut Budget::of_keys(2048)));
+        assert!(steps.take_while(|stepped| *stepped == Ok(None)).count() >= 7);
+    }
+}
+
+#[test]
+fn a_range_borrows_one_shard_at_a_time() {
+    struct Counted(Store, Cell<bool>);
+    impl Partitions for Counted {
+        fn count(&self) -> usize {
+            self.0.count()
+        }
+
+        fn with<T>(&self, shard: ShardId, visit: impl FnOnce(&Partition) -> T) -> T {
+            assert!(!self.1.replace(true), "another shard is borrowed");
+            let visited = self.0.with(shard, visit);
+            self.1.set(false);
+            visited
+        }
+    }
+    let mut store = Store::new(4);
+    let present = store.run(txn((0..100).map(|number| put(numbered(number), ""))));
+    let (op, counted) = (Op::Range(over(Span::all())), Counted(store, Cell::new(false)));
+    let read = Evaluation::of_read(present, Revision(0)).step(&op, &counted, &|_| false, &mut Budget::endless());
+    assert!(matches!(read, Ok(Some(OpResult::Range(all))) if all.kvs.len() == 100));
 }
 
 #[test]

@@ -107,9 +107,7 @@ impl Coordinator {
     fn advance_begin(&mut self, now: Moment, campaign: Campaign, out: &mut Outbox) {
         let term = campaign.term;
         if let Some(cut) = campaign.cut {
-            if let Some(begins) = self.reports.iter().map(|report| report.begun).collect::<Option<Vec<_>>>()
-                && self.node.may_take_step(now, self.node.meta().leases.count(), out)
-            {
+            if let Some(begins) = self.reports.iter().map(|report| report.begun).collect::<Option<Vec<_>>>() {
                 self.open_epoch(now, term, cut, &begins, out);
             }
         } else if let Some(ledgers) =

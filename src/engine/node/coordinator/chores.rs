@@ -61,6 +61,8 @@ impl Coordinator {
     fn tend_leases(&self, now: Moment, epoch: &Epoch, out: &mut Outbox) {
         let (has_expired, has_time_to_log) = {
             let newest = &mut *epoch.newest.write();
+            newest.lessor.adopt_some(self.node.settings.limits.step_keys);
+            newest.lessor.note_delay(now, self.node.is_applying(self.node.all_shards()));
             (newest.lessor.expired(now).is_some(), newest.lessor.has_time_to_log(now, &newest.meta.leases))
         };
         let effects = &mut Vec::new();

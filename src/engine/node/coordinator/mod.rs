@@ -157,9 +157,6 @@ impl Coordinator {
             Note::TokensUsed(uses) if matches!(self.stage, Stage::Reigning(_)) => self.node.token_uses.extend(uses),
             Note::Hash(hash) => self.audit.note(from, hash),
             Note::Removed => self.leave(now, Halt::Removed),
-            Note::Lull { micros } if self.heeded.is_some_and(|(heeded, _)| heeded == from) => {
-                self.node.lull.extend(now, Duration::from_micros(micros));
-            }
             _ => {}
         }
     }
@@ -257,13 +254,6 @@ impl Coordinator {
         // This core has itself been held up, and the primary's heartbeats may be waiting unread.
         if now - self.last_poll > heartbeat * 2 && self.primary.is_some() {
             self.pre_vote_at = self.pre_vote_at.max(now + heartbeat);
-        }
-        if let Some((_, refuses_until)) = &mut self.heeded
-            && now < self.node.lull.until()
-        {
-            let from_the_end = |wait| self.node.lull.until() + wait;
-            *refuses_until = from_the_end(heartbeat).max(*refuses_until);
-            self.pre_vote_at = self.pre_vote_at.max(from_the_end(heartbeat * 2));
         }
         if now < self.pre_vote_at {
             return;

@@ -2,11 +2,12 @@
 
 use super::Core;
 use super::barrier::Reader;
+use super::jobs::{Ending, Work};
 use super::roll_call::needs_roll_call;
 use super::runs::joins_runs;
 use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
 use crate::engine::mvcc;
-use crate::engine::node::evaluate::{self, Evaluated};
+use crate::engine::node::evaluate::{self, Evaluated, SteppedCall};
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::message::{Note, Sender};
 use crate::engine::node::{Answer, Call, Ticket};
@@ -140,6 +141,9 @@ impl Core {
 
     pub(super) fn evaluate_alone(&mut self, pending: OpenCall) {
         let epoch = self.seen.standing.epoch.as_ref().expect("only the primary evaluates");
+        if evaluate::needs_steps(&pending.call.request) {
+            return self.start_job(pending, Work::Primary(Box::new(SteppedCall::new(epoch.clone()))));
+        }
         let evaluated =
             evaluate::evaluate(&self.node, epoch, self.now, &pending.call, &mut self.effects, &mut self.out);
         self.conclude_evaluation(pending, evaluated);
@@ -165,6 +169,22 @@ impl Core {
         }
     }
 
+    pub(super) fn start_job(&mut self, pending: OpenCall, work: Work) {
+        self.jobs.start(self.now, pending, work, &mut self.out);
+        self.conclude_jobs();
+    }
+
+    pub(super) fn conclude_jobs(&mut self) {
+        while let Some((pending, ending)) = self.jobs.take_ended() {
+            match ending {
+                Ending::Read(present, result) => self.conclude_read(pending, present, result),
+                Ending::Evaluated(evaluated) => self.conclude_evaluation(pending, evaluated),
+                Ending::Refused(error) => self.respond(pending.origin, Err(error)),
+                Ending::InDoubt(error) => self.respond_in_doubt(pending.origin, error),
+            }
+        }
+    }
+
     /// Holds a call that has had no effect, to be routed again. A peer's goes back to that peer.
     pub(super) fn park(&mut self, pending: OpenCall) {
         match pending.origin {
@@ -179,13 +199,14 @@ impl Core {
     pub(super) fn retry_parked(&mut self) {
         let has_primary = self.seen.standing.primary.is_some();
         let is_draining = self.seen.standing.draining.is_some();
-        let now = self.now;
-        let is_due = |pending: &mut OpenCall| has_primary || is_draining || now >= pending.deadline;
+        // Behind a large write they would only be parked again, at every tick.
+        let (now, is_applying) = (self.now, self.node.is_applying(self.node.all_shards()));
+        let is_due = |pending: &mut OpenCall| (has_primary && !is_applying) || is_draining || now >= pending.deadline;
         for pending in self.parked.extract_if(.., is_due).collect::<Vec<_>>() {
             if is_draining {
                 self.respond(pending.origin, Err(Error::Stopped));
             } else if now >= pending.deadline {
-                self.respond(pending.origin, Err(Error::NoPrimary));
+                self.respond(pending.origin, Err(if is_applying { Error::TooManyRequests } else { Error::NoPrimary }));
             } else {
                 self.route(pending);
             }

@@ -62,7 +62,8 @@ impl Core {
         self.release_held(self.seen.exposed);
         self.end_roll_calls();
         self.abandon_acks();
-        self.abandon_jobs();
+        self.jobs.abandon();
+        self.conclude_jobs();
         self.fail_readers(Moment(u64::MAX), Error::Stopped);
         self.fail_waiting_reads(Moment(u64::MAX), Error::Stopped);
         self.retry_parked();

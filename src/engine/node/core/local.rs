@@ -3,17 +3,18 @@
 use super::Core;
 use super::calls::{OpenCall, Origin};
 use super::jobs::Work;
+use super::long_reads::LongRead;
 use super::runs::joins_runs;
 use crate::api::{
-    Access, AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
+    AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
 };
-use crate::engine::mvcc::Scan;
+use crate::engine::mvcc::Evaluation;
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
 
 enum Read {
     Done(Response),
-    InSteps(Work),
+    InSteps(Box<LongRead>),
 }
 
 /// True if the op names a revision of its own, which a compaction may have passed.
@@ -63,7 +64,7 @@ impl Core {
         self.refresh_policy();
         match self.start_read(&pending.call, present) {
             Ok(Read::Done(response)) => self.conclude_read(pending, present, Ok(response)),
-            Ok(Read::InSteps(work)) => self.start_job(pending, present, work),
+            Ok(Read::InSteps(read)) => self.start_job(pending, Work::Read { read, present, pin: None }),
             Err(error) => self.conclude_read(pending, present, Err(error)),
         }
     }
@@ -105,11 +106,12 @@ impl Core {
 
     fn start_read(&self, call: &Call, present: Revision) -> Result<Read, Error> {
         let (policy, compacted) = (&self.seen.policy, self.admit_read(call)?);
+        let in_steps = |read| Read::InSteps(Box::new(read));
         let response = match &call.request {
-            Request::Kv(op) => return Self::read_spans(op, present, compacted),
-            Request::Hash { revision } => return Work::hash(&self.node, *revision).map(Read::InSteps),
+            Request::Kv(_) => return Ok(in_steps(LongRead::Keys(Evaluation::of_read(present, compacted)))),
+            Request::Hash { revision } => return LongRead::hash(&self.node, *revision).map(in_steps),
             Request::Status => Response::Status(self.node.status()),
-            Request::Lease(LeaseRequest::List) => self.list_leases(&call.caller)?,
+            Request::Lease(LeaseRequest::List) => return Ok(in_steps(LongRead::leases(&self.node))),
             Request::Alarm(AlarmRequest::List) => Response::Alarms(policy.alarms.iter().collect()),
             Request::Member(MemberRequest::List { .. }) => {
                 Response::Members(MemberList { added: None, members: policy.members.iter().cloned().collect() })
@@ -118,27 +120,5 @@ impl Core {
             _ => return Err(Error::Unsupported),
         };
         Ok(Read::Done(response))
-    }
-
-    fn read_spans(op: &Op, present: Revision, compacted: Revision) -> Result<Read, Error> {
-        if let Op::Range(range) = op
-            && !range.span.is_single_key()
-        {
-            return Ok(Read::InSteps(Work::Scan(Box::new(Scan::new(range.clone(), present, compacted)?))));
-        }
-        Ok(Read::InSteps(Work::Txn { op: Box::new(op.clone()), compacted }))
-    }
-
-    fn list_leases(&self, caller: &Caller) -> Result<Response, Error> {
-        let (meta, unix_seconds) = (self.node.meta(), self.node.host.unix_seconds());
-        let ids: Vec<_> = meta.leases.iter().map(|(id, _)| id).collect();
-        if meta.auth.is_enabled() && meta.auth.authorize_root(caller, unix_seconds).is_err() {
-            for shard in self.node.all_shards().iter() {
-                let partition = &self.node.slot(shard).partition;
-                let keys = ids.iter().flat_map(|id| partition.leased_keys(*id));
-                meta.auth.authorize_keys(caller, Access::Read, keys, unix_seconds)?;
-            }
-        }
-        Ok(Response::Leases(ids))
     }
 }

@@ -8,6 +8,7 @@ mod forward;
 mod jobs;
 mod line;
 mod local;
+mod long_reads;
 mod peers;
 mod roll_call;
 mod runs;
@@ -56,7 +57,7 @@ pub struct Core {
     sender: Sender,
     now: Moment,
     last_poll: Moment,
-    /// The shards' clock. It stands still in a lull and while this core is held up, when silence is no one's fault.
+    /// The shards' clock. It stands still while this core is held up, when silence is no one's fault.
     group_time: Moment,
     next_tick: Moment,
     next_sweep: Moment,
@@ -113,6 +114,7 @@ impl Core {
             coordinator: (index == COORDINATOR_CORE).then(|| Coordinator::new(node.clone(), now, rng)),
             write_runs: Runs::new(node.shards.len()),
             read_runs: Runs::new(node.shards.len()),
+            jobs: Jobs::new(node.clone()),
             node,
             index,
             shards,
@@ -136,7 +138,6 @@ impl Core {
             barrier: Barrier::default(),
             forwarder: Forwarder::default(),
             answering: Answering::default(),
-            jobs: Jobs::default(),
             is_followed: false,
             drain: Drain::default(),
         }
@@ -153,6 +154,16 @@ impl Core {
 
     pub fn handle_disk(&mut self, shard: ShardId, completion: DiskCompletion) {
         self.shards[shard.index() / self.node.cores.len()].handle_disk(completion);
+    }
+
+    /// While a client is held, none of its ranges begins. They are refused once it has been held for a whole timeout.
+    pub fn hold_ranges_of(&mut self, client: super::ClientId, is_held: bool) {
+        self.jobs.hold(self.now, client, is_held);
+    }
+
+    /// Likewise, for every range that takes more than one step.
+    pub fn hold_long_ranges(&mut self, are_held: bool) {
+        self.jobs.are_long_held = are_held;
     }
 
     /// While there is a cursor, the core is woken as the frontier moves, and history is kept from there on.
@@ -179,7 +190,7 @@ impl Core {
     /// Does what the inputs since the last call have made possible. True if there is more: yield, and call again.
     pub fn poll(&mut self, now: Moment, outputs: &mut Vec<Output>) -> bool {
         self.set_time(now);
-        let running_since = std::mem::replace(&mut self.last_poll, self.now).max(self.node.lull.until());
+        let running_since = std::mem::replace(&mut self.last_poll, self.now);
         self.group_time = self.group_time + (self.now - running_since).min(self.node.settings.heartbeat * 2);
         let has_more = if self.drain.is_past_serving() { self.poll_closing() } else { self.poll_serving() };
         if let Some(halt) = self.shards.iter_mut().find_map(Shard::take_failure) {
@@ -213,7 +224,8 @@ impl Core {
         self.advance_frontier();
         self.release_waiting(is_tick);
         self.run_gathered();
-        self.step_jobs();
+        self.jobs.poll(self.now, &mut self.out);
+        self.conclude_jobs();
         self.ask_for_confirmation();
         self.send_forwards();
 
@@ -226,7 +238,7 @@ impl Core {
         self.run_gathered();
         self.send_answers();
         self.poll_draining();
-        has_more | self.has_ready_jobs() | self.await_visibility() | self.has_unseen_input()
+        has_more | self.jobs.is_ready(self.now) | self.await_visibility() | self.has_unseen_input()
     }
 
     fn has_unseen_input(&self) -> bool {

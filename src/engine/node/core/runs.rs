@@ -66,7 +66,7 @@ fn op_of(pending: &OpenCall) -> &Op {
     op
 }
 
-/// True if the request touches only the keys that it names, and names some.
+/// True if the request touches only the keys that it names, and names some but not too many.
 #[inline]
 pub(super) fn joins_runs(request: &Request) -> bool {
     let names_a_key = |op: &Op| {
@@ -74,7 +74,7 @@ pub(super) fn joins_runs(request: &Request) -> bool {
         op.for_each_key(&mut |_| names_one = true);
         names_one
     };
-    matches!(request, Request::Kv(op) if !op.has_wide_span() && names_a_key(op))
+    matches!(request, Request::Kv(op) if !mvcc::needs_steps(op) && names_a_key(op))
 }
 
 impl Core {

@@ -1,12 +1,13 @@
 //! Writes to keys, and compaction.
 
 use super::Evaluator;
-use crate::api::{Error, LeaseId, Op, OpResult, Range, Response, Revision};
+use crate::api::{Error, LeaseId, Op, OpResult, Response, Revision};
 use crate::engine::meta::{Format, MetaChange};
 use crate::engine::mvcc::{self, Lent, Plan};
 use crate::engine::node::epoch::Epoch;
+use crate::engine::node::shard_state::Loan;
 
-struct Context<'a> {
+pub(super) struct Context<'a> {
     epoch: &'a Epoch,
     compacted: Revision,
     newest: Revision,
@@ -37,7 +38,12 @@ impl mvcc::Context for Context<'_> {
     }
 }
 
-impl Evaluator<'_> {
+impl<'a> Evaluator<'a> {
+    #[inline]
+    pub(super) fn lent(&mut self) -> Lent<'_, Loan<'a>> {
+        Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans }
+    }
+
     pub(super) fn run_op(&mut self, op: &Op) -> Result<OpResult, Error> {
         let newest = self.epoch.sequencer.newest().revision;
         let plan = self.plan_op(op, newest)?;
@@ -47,14 +53,18 @@ impl Evaluator<'_> {
 
     /// `newest` is the sequencer's revision, read since the shards were borrowed.
     #[inline]
-    pub(super) fn plan_op(&mut self, op: &Op, newest: Revision) -> Result<Plan, Error> {
+    pub(super) fn context_for(&mut self, op: &Op, newest: Revision) -> Result<Context<'a>, Error> {
         self.policy().check_sound()?;
         self.policy().lineage.check_op(op)?;
         let room_bytes = if op.may_store() { self.room_bytes()? } else { 0 };
         let (compacted, format) = (self.policy().compacted, self.policy().format);
-        let context = Context { epoch: self.epoch, compacted, newest, format, room_bytes };
-        let lent = Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
-        mvcc::plan(op, &lent, &context).inspect(|plan| self.planned_bytes += plan.memory_bytes)
+        Ok(Context { epoch: self.epoch, compacted, newest, format, room_bytes })
+    }
+
+    #[inline]
+    pub(super) fn plan_op(&mut self, op: &Op, newest: Revision) -> Result<Plan, Error> {
+        let context = self.context_for(op, newest)?;
+        mvcc::plan(op, &self.lent(), &context).inspect(|plan| self.planned_bytes += plan.memory_bytes)
     }
 
     #[inline]
@@ -66,23 +76,6 @@ impl Evaluator<'_> {
             self.loans.iter_mut().for_each(|loan| self.node.count_growth(&mut loan.0));
         }
         result
-    }
-
-    pub(super) fn keys_in_deleted_spans(&mut self, op: &Op) -> usize {
-        match op {
-            Op::Delete(delete) if !delete.span.is_single_key() => {
-                let count = Op::Range(Range { span: delete.span.clone(), count_only: true, ..Range::default() });
-                let (present, compacted) = (self.epoch.sequencer.newest().revision, self.policy().compacted);
-                let lent =
-                    Lent { shard_count: self.node.shards.len(), shards: self.shards, partitions: &mut self.loans };
-                match mvcc::read(&count, &lent, present, compacted) {
-                    Ok(OpResult::Range(counted)) => counted.count as usize,
-                    _ => 0,
-                }
-            }
-            Op::Txn(txn) => txn.success.iter().chain(&txn.failure).map(|op| self.keys_in_deleted_spans(op)).sum(),
-            _ => 0,
-        }
     }
 
     pub(super) fn compact(&mut self, revision: Revision) -> Result<Response, Error> {

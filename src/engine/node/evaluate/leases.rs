@@ -1,12 +1,11 @@
 //! Grants, renewals, revokes and expiry.
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Evaluator;
 use crate::api::{Access, Error, LEASE_TTL_SECONDS_MAX, LeaseId, LeaseInfo, LeaseRequest, Op, Request, Response};
 use crate::engine::meta::Leases;
-use crate::engine::mvcc::Effect;
+use crate::engine::mvcc::{Budget, Effect};
 use crate::engine::node::Call;
 use crate::engine::node::epoch::Newest;
 use crate::engine::node::mail::Outbox;
@@ -47,21 +46,22 @@ impl Evaluator<'_> {
     }
 
     pub(super) fn authorize_leased_keys(&self, call: &Call) -> Result<(), Error> {
-        self.guarded_leases(call).into_iter().try_for_each(|(lease, access)| {
-            self.policy().auth.authorize_keys(&call.caller, access, self.leased_keys(lease), self.unix_seconds)
-        })
+        let auth = &self.policy().auth;
+        for (lease, access) in self.guarded_leases(call) {
+            assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
+            for loan in &self.loans {
+                auth.authorize_keys(
+                    &call.caller,
+                    access,
+                    |from| loan.leased_keys(lease, from).next(),
+                    self.unix_seconds,
+                )?;
+            }
+        }
+        Ok(())
     }
 
-    fn leased_keys(&self, lease: LeaseId) -> impl Iterator<Item = &[u8]> {
-        assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
-        itertools::kmerge(self.loans.iter().map(move |loan| loan.leased_keys(lease)))
-    }
-
-    pub(super) fn leased_key_count(&self, lease: LeaseId) -> usize {
-        self.loans.iter().map(|loan| loan.leased_keys(lease).count()).sum()
-    }
-
-    pub(super) fn run_lease(&mut self, request: &LeaseRequest) -> Result<Response, Error> {
+    pub(super) fn run_lease(&mut self, request: &LeaseRequest, out: &mut Outbox) -> Result<Response, Error> {
         let epoch = self.epoch;
         let newest = &mut *epoch.newest.write();
         match *request {
@@ -69,11 +69,11 @@ impl Evaluator<'_> {
             LeaseRequest::Revoke { id } => {
                 self.policy().check_sound()?;
                 newest.meta.leases.get(id).ok_or(Error::LeaseNotFound)?;
-                self.revoke(newest, id);
+                self.revoke(newest, id, &mut self.node.step_budget(), out);
                 Ok(Response::Done)
             }
             LeaseRequest::KeepAlive { id } => Ok(Response::Lease(self.renew(newest, id))),
-            LeaseRequest::TimeToLive { id, keys } => Ok(Response::Lease(self.describe(newest, id, keys))),
+            LeaseRequest::TimeToLive { id, .. } => Ok(Response::Lease(self.describe(newest, id))),
             LeaseRequest::List => Err(Error::Unsupported),
         }
     }
@@ -105,15 +105,20 @@ impl Evaluator<'_> {
         LeaseInfo { id, ttl_seconds: lease.ttl_seconds, granted_ttl_seconds: lease.ttl_seconds, keys: Vec::new() }
     }
 
-    fn describe(&self, newest: &Newest, id: LeaseId, with_keys: bool) -> LeaseInfo {
+    /// All but its keys, which are listed in steps.
+    pub(super) fn describe(&self, newest: &Newest, id: LeaseId) -> LeaseInfo {
         let Some((lease, remaining)) = newest.meta.leases.get(id).zip(newest.lessor.remaining(self.now, id)) else {
             return LeaseInfo { id, ttl_seconds: -1, ..LeaseInfo::default() };
         };
-        let keys = if with_keys { self.leased_keys(id).map(Bytes::copy_from_slice).collect() } else { Vec::new() };
-        LeaseInfo { id, ttl_seconds: remaining.as_secs() as i64, granted_ttl_seconds: lease.ttl_seconds, keys }
+        LeaseInfo {
+            id,
+            ttl_seconds: remaining.as_secs() as i64,
+            granted_ttl_seconds: lease.ttl_seconds,
+            keys: Vec::new(),
+        }
     }
 
-    fn revoke(&mut self, newest: &mut Newest, lease: LeaseId) {
+    fn revoke(&mut self, newest: &mut Newest, lease: LeaseId, budget: &mut Budget, out: &mut Outbox) {
         assert_eq!(self.shards, self.node.all_shards(), "a lease's keys may be in any shard");
         let mut keyed = ShardSet::EMPTY;
         self.shards
@@ -122,26 +127,20 @@ impl Evaluator<'_> {
             .for_each(|shard| keyed.insert(shard));
         let change = newest.lessor.revoke(lease);
         let revision = self.change_meta(newest, change, keyed).revision;
-        for shard in keyed.iter() {
-            self.loans[shard.index()].delete_leased(revision, lease);
-            self.effects.push((shard, Effect::DeleteLeased { lease }));
-        }
+        self.effects.extend(keyed.iter().map(|shard| (shard, Effect::DeleteLeased { lease })));
+        self.apply_effects(revision, budget, out);
     }
 
-    /// Revokes leases whose time is up, each in a revision of its own, until it has deleted about `work_max` keys.
-    pub fn expire_leases(&mut self, work_max: usize, out: &mut Outbox) {
-        let epoch = self.epoch;
+    /// Revokes up to `count_max` leases whose time is up, each in a revision of its own, or as many as fit in a step.
+    pub fn expire_leases(&mut self, count_max: usize, out: &mut Outbox) {
+        let (epoch, budget) = (self.epoch, &mut self.node.step_budget());
         let newest = &mut *epoch.newest.write();
-        let mut work = 0;
-        while work < work_max
-            && let Some(lease) = newest.lessor.expired(self.now)
-        {
-            let keys = self.leased_key_count(lease);
-            if !self.node.may_take_step(self.now, keys, out) {
+        for _ in 0..count_max {
+            let Some(id) = newest.lessor.expired(self.now) else { break };
+            if budget.is_spent() || self.must_wait(&Request::Lease(LeaseRequest::Revoke { id })) {
                 break;
             }
-            work += keys.max(1);
-            self.revoke(newest, lease);
+            self.revoke(newest, id, budget, out);
             self.queue_records(None, out);
             self.node.counters.leases_expired.add(1);
         }

@@ -1,13 +1,16 @@
 //! Evaluates requests on the primary, with every shard that they need to themselves.
 
 mod cluster;
+mod holding;
 mod keys;
 mod leases;
 mod lineage;
 mod run;
+mod stepped;
 
 pub(super) use self::cluster::raise_no_space;
 pub(super) use self::run::evaluate_run;
+pub(super) use self::stepped::{Progress, SteppedCall, Surroundings, needs_steps};
 use super::epoch::{Epoch, Newest};
 use super::mail::Outbox;
 use super::shard_state::{Intake, Loans, Policy};
@@ -82,29 +85,17 @@ pub(super) fn evaluate(
         drop(evaluator);
         evaluator = Evaluator::begin(node, epoch, now, node.all_shards(), effects)?;
     }
-    let result = match evaluator.admit(call) {
-        Ok(()) => {
-            if let Some(evaluated) = call.once.as_ref().and_then(|once| evaluator.recall(call, once)) {
-                return Some(evaluated);
-            }
-            if !node.may_take_step(now, evaluator.keys_deleted_at_most(&call.request), out) {
-                return None;
-            }
-            let result = evaluator.run(call);
-            if matches!(result, Err(Error::NoSpace)) && evaluator.awaits_room() {
-                return None;
-            }
-            if let Some(once) = &call.once {
-                if evaluator.numbering.taken.is_none() && must_leave_receipt(once) {
-                    evaluator.numbering.take(ShardSet::EMPTY, false);
-                }
-                return Some(evaluator.finish_once(call, once, result, out));
-            }
-            result
-        }
-        Err(error) => Err(error),
-    };
-    Some(evaluator.finish(result, None, out))
+    if evaluator.must_wait(&call.request) {
+        return None;
+    }
+    if let Some(evaluated) = evaluator.screen(call, out) {
+        return Some(evaluated);
+    }
+    let result = evaluator.run(call, out);
+    if matches!(result, Err(Error::NoSpace)) && evaluator.awaits_room() {
+        return None;
+    }
+    Some(evaluator.conclude(call, result, out))
 }
 
 /// A retry leaves one even if it changes nothing: the first attempt may yet arrive, and must not apply after the
@@ -184,6 +175,23 @@ impl<'a> Evaluator<'a> {
         &self.intakes().next().expect("an evaluator has an open shard").policy
     }
 
+    /// What becomes of a call that is not admitted, or has been applied before.
+    fn screen(&mut self, call: &Call, out: &mut Outbox) -> Option<Evaluated> {
+        match self.admit(call) {
+            Ok(()) => self.recall(call, call.once.as_ref()?),
+            Err(error) => Some(self.finish(Err(error), None, out)),
+        }
+    }
+
+    /// Queues the records of a call that has passed [`Self::screen`] and been run.
+    fn conclude(&mut self, call: &Call, result: Result<Response, Error>, out: &mut Outbox) -> Evaluated {
+        let Some(once) = &call.once else { return self.finish(result, None, out) };
+        if self.numbering.taken.is_none() && must_leave_receipt(once) {
+            self.numbering.take(ShardSet::EMPTY, false);
+        }
+        self.finish_once(call, once, result, out)
+    }
+
     /// Refusals that leave no receipt, because they say nothing about an earlier attempt.
     fn admit(&self, call: &Call) -> Result<(), Error> {
         if self.policy().auth.is_enabled() {
@@ -213,25 +221,17 @@ impl<'a> Evaluator<'a> {
         Some(Evaluated { result, revision, visible_at: self.epoch.sequencer.newest().seq, has_written: false })
     }
 
-    fn run(&mut self, call: &Call) -> Result<Response, Error> {
+    fn run(&mut self, call: &Call, out: &mut Outbox) -> Result<Response, Error> {
         match &call.request {
             Request::Kv(op) => self.run_op(op).map(Response::Kv),
             Request::Compact { revision, .. } => self.compact(*revision),
-            Request::Lease(request) => self.run_lease(request),
+            Request::Lease(request) => self.run_lease(request, out),
             Request::Member(request) => self.run_member(request).map(Response::Members),
             Request::Alarm(AlarmRequest::Raise(alarm)) => self.set_alarm(*alarm, true),
             Request::Alarm(AlarmRequest::Disarm(alarm)) => self.set_alarm(*alarm, false),
             Request::Auth(request) => self.run_auth(request),
             Request::MovePrimary { target } => self.check_successor(*target),
             Request::Alarm(AlarmRequest::List) | Request::Status | Request::Hash { .. } => Err(Error::Unsupported),
-        }
-    }
-
-    fn keys_deleted_at_most(&mut self, request: &Request) -> usize {
-        match request {
-            Request::Kv(op) => self.keys_in_deleted_spans(op),
-            Request::Lease(LeaseRequest::Revoke { id }) => self.leased_key_count(*id),
-            _ => 0,
         }
     }
 

@@ -16,7 +16,7 @@ use crate::engine::types::{Moment, Position, ShardSet};
 const KEY_FILTER_BITS: usize = 1 << 14;
 
 enum Decision {
-    /// It needs shards that the run lacks, or finds no room once the calls before it have reserved theirs.
+    /// It needs shards that the run lacks or keys that are held, or finds no room once the calls before it have reserved theirs.
     Alone,
     /// It was not admitted, or has been applied before.
     Answered(Evaluated),
@@ -85,6 +85,10 @@ pub(in crate::engine::node) fn evaluate_run<'c>(
     mut conclude: impl FnMut(usize, Option<Evaluated>),
 ) -> bool {
     let Some(mut evaluator) = Evaluator::begin(node, epoch, now, shards, effects) else { return false };
+    if node.is_applying(shards) {
+        return false;
+    }
+    let held = evaluator.held_spans();
     warm(&evaluator.loans, shards, node.shards.len(), calls.clone().map(op_of), true);
     let mut calls = calls.enumerate().peekable();
     let mut decided = Vec::with_capacity(calls.size_hint().0);
@@ -93,7 +97,8 @@ pub(in crate::engine::node) fn evaluate_run<'c>(
         let mut position = epoch.sequencer.newest();
         let (mut count, mut written) = (Position::default(), ShardSet::EMPTY);
         while let Some((place, call)) = calls.next_if(|(_, call)| changing.admit(call, op_of(call))) {
-            let decision = evaluator.decide(call, position);
+            let is_held = held.as_ref().is_some_and(|held| held.0.is_written_by(op_of(call)));
+            let decision = if is_held { Decision::Alone } else { evaluator.decide(call, position) };
             if let Decision::Planned { plan, recorded } = &decision
                 && !recorded.is_empty()
             {

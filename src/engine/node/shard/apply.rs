@@ -3,14 +3,11 @@
 use std::collections::VecDeque;
 
 use super::Shard;
-use crate::engine::mvcc::{ArchivedEffect, WARMED_KEYS};
+use crate::engine::mvcc::{ArchivedEffect, Budget, Garbage, WARMED_KEYS};
 use crate::engine::node::Node;
 use crate::engine::node::image::{Head, ImageWriter, ShardImage};
 use crate::engine::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, PositionCell};
 use crate::engine::types::{Entry, EntryKind, LogIndex, Position, Seq, ShardId, Undecodable, access, owned};
-
-/// How much of the log one step applies, unless one entry is larger.
-const STEP_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub(super) struct Applier {
@@ -19,6 +16,12 @@ pub(super) struct Applier {
     kept: Position,
     /// The applied entries that may hold a record above the exposed frontier, with the `seq` of their last.
     unsettled: VecDeque<(LogIndex, Seq)>,
+    /// How many records of the next entry are applied, and how many effects of the record after those.
+    begun: (usize, usize),
+    /// The partition may hold changes above this, which must be undone before any entry is applied.
+    undoing: Option<Position>,
+    /// The partition that a snapshot replaced.
+    garbage: Garbage,
     pub ledger: Ledger,
 }
 
@@ -39,67 +42,83 @@ impl Applier {
         self.unsettled.front().map_or(self.applied, |(index, _)| index.previous())
     }
 
-    fn apply(&mut self, node: &Node, shard: ShardId, entry: &Entry) -> Result<(), Undecodable> {
+    /// True once the whole entry is applied. Until then it must be given again.
+    fn apply(&mut self, node: &Node, shard: ShardId, entry: &Entry, budget: &mut Budget) -> Result<bool, Undecodable> {
         if entry.kind != EntryKind::Command {
-            return Ok(());
+            return Ok(true);
         }
-        match access::<Command>(&entry.data)? {
-            ArchivedCommand::Begin { cut } => self.void_above(node, shard, owned(cut)),
+        Ok(match access::<Command>(&entry.data)? {
+            ArchivedCommand::Begin { cut } => self.void_above(node, shard, owned(cut), budget),
             ArchivedCommand::Batch { frontier, records } => {
                 self.ledger.state(owned(frontier));
-                self.apply_records(node, shard, entry.id.index, records);
+                self.apply_records(node, shard, entry.id.index, records, budget)
             }
-        }
-        Ok(())
+        })
     }
 
-    fn apply_records(&mut self, node: &Node, shard: ShardId, index: LogIndex, records: &[ArchivedRecord]) {
+    fn apply_records(
+        &mut self,
+        node: &Node,
+        shard: ShardId,
+        index: LogIndex,
+        records: &[ArchivedRecord],
+        budget: &mut Budget,
+    ) -> bool {
         let mut slot = node.slot(shard);
-        let mut last = Seq(0);
-        let mut cold_keys = records.iter().flat_map(|record| record.effects.iter()).filter_map(ArchivedEffect::put_key);
+        let (first_record, mut done_effects) = std::mem::take(&mut self.begun);
+        let effects = records[first_record..].iter().flat_map(|record| record.effects.iter());
+        let mut cold_keys = effects.skip(done_effects).filter_map(ArchivedEffect::put_key);
         let mut warm_effects = usize::from(records.len() == 1);
-        for record in records {
+        for (at, record) in records.iter().enumerate().skip(first_record) {
             let position: Position = owned(&record.position);
-            last = position.seq;
             if position.seq <= self.kept.seq {
                 continue;
             }
-            self.ledger.record(position, owned(&record.shards));
-            for effect in record.effects.iter() {
+            for (done, effect) in record.effects.iter().enumerate().skip(std::mem::take(&mut done_effects)) {
                 if warm_effects == 0 {
                     slot.partition.warm(cold_keys.by_ref().take(WARMED_KEYS), true);
                     warm_effects = WARMED_KEYS;
                 }
                 warm_effects -= usize::from(effect.put_key().is_some());
-                slot.partition.apply(position.revision, effect);
+                if !slot.partition.apply_archived_step(position.revision, effect, budget) {
+                    self.begun = (at, done);
+                    return false;
+                }
             }
+            self.ledger.record(position, owned(&record.shards));
             if let Some(receipt) = record.receipt.as_ref() {
                 slot.receipts.keep(position, owned(receipt), node.settings.limits.receipt_bytes_per_shard_max);
             }
             if let Some(change) = record.meta.as_ref() {
                 node.stage_meta(position.seq, owned(change.get()));
             }
+            budget.spend(usize::from(record.effects.is_empty()), 0);
         }
-        self.unsettled.push_back((index, last));
+        self.unsettled.push_back((index, records.last().map_or(Seq(0), |last| owned(&last.position.seq))));
         let counters = node.shard_counters(shard);
         counters.records.add(records.len() as u64);
         counters.batches.add(1);
+        true
     }
 
-    fn void_above(&mut self, node: &Node, shard: ShardId, cut: Position) {
+    fn void_above(&mut self, node: &Node, shard: ShardId, cut: Position, budget: &mut Budget) -> bool {
         assert!(cut >= self.kept, "a cut keeps everything that a frontier has passed");
+        if !undo_step(node, shard, cut, budget) {
+            return false;
+        }
         self.ledger.void_above(cut);
-        undo_above(node, shard, cut);
         let voided = self.unsettled.iter_mut().filter(|(_, last)| *last > cut.seq).map(|(_, last)| *last = cut.seq);
         node.shard_counters(shard).voids.add(u64::from(voided.count() > 0));
+        true
     }
 }
 
-fn undo_above(node: &Node, shard: ShardId, kept: Position) {
-    node.slot(shard).undo_above(kept);
+/// True once nothing above `kept` is left.
+fn undo_step(node: &Node, shard: ShardId, kept: Position, budget: &mut Budget) -> bool {
     if shard == ShardId::META {
         node.unstage_meta_above(kept.seq);
     }
+    node.slot(shard).undo_step(kept, budget)
 }
 
 impl Shard {
@@ -108,28 +127,40 @@ impl Shard {
         self.node.gauges(self.id).applied_index.set(index.0);
     }
 
-    /// One step. True if more committed entries are left.
+    /// One step. True if more is left to undo or to apply.
     pub(super) fn apply_committed(&mut self) -> bool {
-        let mut bytes = 0;
+        let budget = &mut self.node.step_budget();
+        self.applier.undoing.take_if(|kept| undo_step(&self.node, self.id, *kept, budget));
+        if self.applier.undoing.is_some() {
+            return true;
+        }
         while self.applier.applied < self.raft.commit() && self.failure.is_none() {
-            if bytes >= STEP_BYTES {
+            if budget.is_spent() {
                 return true;
             }
             let index = self.applier.applied.next();
             let entry = self.raft.entry(index).expect("only final entries leave memory");
-            bytes += entry.data.len();
-            match self.applier.apply(&self.node, self.id, entry) {
-                Ok(()) => self.set_applied(index),
+            match self.applier.apply(&self.node, self.id, entry, budget) {
+                Ok(true) => self.set_applied(index),
+                Ok(false) => return true,
                 Err(Undecodable) => self.fail_on_entry(index),
             }
         }
         false
     }
 
-    /// Undoes what this node evaluated above its ended epoch's frontier. The next cut may well keep those records,
+    /// True if more is left to free.
+    pub(super) fn step_garbage(&mut self) -> bool {
+        if !self.applier.garbage.is_empty() {
+            self.applier.garbage.step(&mut self.node.step_budget());
+        }
+        !self.applier.garbage.is_empty()
+    }
+
+    /// Has what this node evaluated above its ended epoch's frontier undone. The next cut may well keep those records,
     /// so applying resumes at the first entry that holds one.
     pub(super) fn rewind(&mut self, frozen: Position) {
-        undo_above(&self.node, self.id, frozen);
+        self.applier.undoing = Some(frozen);
         self.applier.kept = frozen;
         self.applier.ledger.state(frozen);
         let resume_after = self.applier.final_index(frozen);
@@ -146,8 +177,8 @@ impl Shard {
         slot.receipts = image.receipts;
         let replaced = std::mem::replace(&mut slot.partition, image.partition);
         drop(slot);
-        drop(replaced);
         self.applier = Applier { kept: position, ..Applier::default() };
+        replaced.discard(&mut self.applier.garbage);
         self.applier.ledger.state(position);
         self.upkeep.note_checkpoint(position, base);
         self.upkeep.forget_discards();

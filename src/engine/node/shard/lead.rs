@@ -82,6 +82,8 @@ impl Shard {
         self.node.end_epoch(&epoch, out);
         self.resign(epoch.term);
         self.node.slot(self.id).intake = None;
+        // What was left of a large write went with the intake, so this only frees the shard.
+        self.node.go_on_applying(self.id, out);
         let counters = self.node.shard_counters(self.id);
         counters.undos.add(u64::from(epoch.sequencer.newest() > epoch.frontier()));
         counters.records_uncommitted.set(0);

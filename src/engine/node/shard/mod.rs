@@ -199,8 +199,12 @@ impl Shard {
         self.poll_storage(now, out);
         self.leave_ended_epoch(out);
         if self.lead.is_some() {
-            self.settle_commits(now, out);
-            return false;
+            // The frontier must not reach a write that is half applied, so its commit waits.
+            let is_applying = self.node.go_on_applying(self.id, out);
+            if !is_applying {
+                self.settle_commits(now, out);
+            }
+            return is_applying;
         }
         // The primary is waiting for new entries to be written. Older ones can be applied while the disk works.
         self.has_put_off_applying = std::mem::take(&mut self.has_unwritten_input) && !self.has_put_off_applying;
@@ -219,7 +223,8 @@ impl Shard {
     pub(super) fn emit(&mut self, now: Moment, out: &mut Outbox) -> bool {
         self.propose_queued();
         let commit = self.raft.commit();
-        let has_steps = self.step_upkeep() | self.step_transfers(out) | self.step_incoming(now, out);
+        let has_steps =
+            self.step_upkeep() | self.step_transfers(out) | self.step_incoming(now, out) | self.step_garbage();
         self.raft.poll(now, &mut self.actions);
         let mut actions = std::mem::take(&mut self.actions);
         actions.drain(..).for_each(|action| self.act(now, action, out));

@@ -30,6 +30,7 @@ use super::disk::FakeDisk;
 use super::network::Network;
 use crate::api::{Error, Member, MemberId, Outcome, Term};
 use crate::engine::meta::Format;
+use crate::engine::mvcc::meter;
 use crate::engine::node::{self, Call, ClientId, Halt, Image, Node, NodeLimits, Settings, Ticket};
 use crate::engine::types::Moment;
 
@@ -116,6 +117,7 @@ pub struct Cluster {
     unanswered: BTreeMap<u64, (usize, CallId)>,
     answers: Vec<(Ticket, Outcome)>,
     trace: u64,
+    longest_step: u64,
 }
 
 /// The address at which the machine at `place` hears its peers.
@@ -152,6 +154,7 @@ impl Cluster {
             unanswered: BTreeMap::new(),
             answers: Vec::new(),
             trace: 0,
+            longest_step: 0,
         };
         for place in cluster.places() {
             cluster.start(place).expect("a founder starts");
@@ -169,6 +172,11 @@ impl Cluster {
 
     pub fn history(&self) -> &History {
         &self.history
+    }
+
+    /// The most keys that a core has touched for one input, since this was last asked.
+    pub fn take_longest_step(&mut self) -> u64 {
+        std::mem::take(&mut self.longest_step)
     }
 
     /// A digest of every input and its time. Equal seeds give equal digests.
@@ -257,7 +265,9 @@ impl Cluster {
             return false;
         };
         self.now = at;
+        let touched = meter::keys_touched();
         self.deliver(delivery);
+        self.longest_step = self.longest_step.max(meter::keys_touched() - touched);
         true
     }
 

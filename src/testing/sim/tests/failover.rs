@@ -4,9 +4,8 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::story::{millis, seconds, story, story_of};
-use crate::api::{Op, Span, Txn};
 use crate::engine::node::Lane;
-use crate::testing::sim::requests::{delete, put};
+use crate::testing::sim::requests::put;
 use crate::testing::sim::{Cluster, Crash, Cut, Path, Setup};
 
 /// Strikes a primary that has writes in flight, several times over, and returns the longest wait for the next ack.
@@ -81,26 +80,4 @@ fn a_split_vote_costs_a_round_trip_and_not_a_timeout() {
         was_split.set(was_split.get() || std::iter::zip(campaigns(cluster), before).all(|(count, old)| count > old));
     });
     assert!(was_split.get());
-}
-
-#[test]
-fn a_long_step_that_was_announced_deposes_nobody() {
-    story(3, |cluster| {
-        let [primary, first, second] = cluster.roles();
-        for batch in 0..16 {
-            let success = (0..128).map(|key| put(format!("{batch}/{key}"), "")).collect();
-            cluster.write(Op::Txn(Txn { success, ..Txn::default() }));
-        }
-        let term = cluster.node(primary).expect("it runs").header().term;
-        // Both branches count toward the lull, so these few keys announce one of more than half a second.
-        let everything = delete(Span::between("0", "a"));
-        let failure = vec![everything.clone(); 128];
-        let step = cluster.begin(primary, Op::Txn(Txn { success: vec![everything], failure, ..Txn::default() }));
-        cluster.run_for(millis(8));
-        cluster.pause(primary, millis(600));
-        cluster.run_for(millis(608));
-        assert_eq!(cluster.node(first).expect("it runs").header().term, term, "the silence began no epoch");
-        [first, second].into_iter().for_each(|follower| cluster.pause(follower, millis(1000)));
-        assert_eq!(cluster.wait(step).map(|reply| reply.header.term), Ok(term));
-    });
 }

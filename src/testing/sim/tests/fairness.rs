@@ -1,4 +1,4 @@
-use super::story::{millis, story_of};
+use super::story::{millis, seconds, story_of};
 use crate::api::{Error, Op, Outcome, Request, Span, Txn};
 use crate::engine::node::{Call, ClientId};
 use crate::testing::sim::requests::get;
@@ -8,8 +8,13 @@ const GREEDY: ClientId = ClientId(1);
 const POLITE: ClientId = ClientId(2);
 
 /// One client sends 100 of `op` over 40 keys, and then another sends one. Gives the answers in their order.
-fn with_answers(op: &Op, check: impl Fn(Vec<(ClientId, Outcome)>)) {
-    let setup = |seed| Setup { nodes: 1, cores_max: 1, poll_latency: millis(5), ..Setup::new(seed) };
+fn with_answers(op: &Op, jobs_max: usize, check: impl Fn(Vec<(ClientId, Outcome)>)) {
+    let setup = |seed| {
+        let mut setup = Setup { nodes: 1, cores_max: 1, poll_latency: millis(5), ..Setup::new(seed) };
+        setup.settings.limits.jobs_per_core_max = jobs_max;
+        setup.settings.request_timeout = seconds(50);
+        setup
+    };
     story_of(setup, |cluster: &mut Cluster| {
         (0..10).for_each(|name| _ = cluster.write(cluster.put_in_every_shard(&format!("{name}/"), "x")));
         let call = || Call::internal(Request::Kv(op.clone()));
@@ -28,7 +33,7 @@ fn served_before_polite(answers: &[(ClientId, Outcome)]) -> usize {
 
 #[test]
 fn a_long_range_overtakes_those_of_a_greedy_client_whose_excess_is_refused() {
-    with_answers(&get(Span::all()), |answers| {
+    with_answers(&get(Span::all()), 16, |answers| {
         let errors: Vec<_> = answers.iter().filter_map(|(_, outcome)| outcome.as_ref().err()).collect();
         assert!(!errors.is_empty() && errors.iter().all(|error| **error == Error::TooManyRequests));
         assert!(served_before_polite(&answers) <= 8);
@@ -37,8 +42,8 @@ fn a_long_range_overtakes_those_of_a_greedy_client_whose_excess_is_refused() {
 
 #[test]
 fn clients_take_turns_at_transactions_over_ranges() {
-    for success in [vec![get(Span::all())], vec![get(Span::prefix("absent")); 40]] {
-        with_answers(&Op::Txn(Txn { success, ..Txn::default() }), |answers| {
+    for success in [vec![get(Span::all())], vec![get(Span::prefix("absent")); 128]] {
+        with_answers(&Op::Txn(Txn { success, ..Txn::default() }), 100, |answers| {
             assert!(answers.iter().all(|(_, outcome)| outcome.is_ok()));
             assert!(served_before_polite(&answers) <= 8);
         });

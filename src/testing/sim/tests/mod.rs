@@ -13,6 +13,7 @@ mod reads;
 mod revisions;
 mod seeds;
 mod snapshots;
+mod steps;
 mod story;
 mod upgrades;
 mod watches;
