@@ -7,11 +7,15 @@ use std::process::ExitCode;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use crate::api::ETCD_VERSION;
-use crate::config::Config;
+use crate::config::{Config, LogFormat};
 use crate::runtime;
 
 /// The flags as they were written. They may yet be joined by variables, or replaced by a file.
-pub struct Serve(ArgMatches);
+pub struct Serve {
+    matches: ArgMatches,
+    /// What the program's name implies: etcd logs JSON even to a terminal.
+    log_format: Option<LogFormat>,
+}
 
 impl Serve {
     /// The command line, if the program was started as `etcd`. It exits on a usage error.
@@ -22,11 +26,14 @@ impl Serve {
         }
         let version = format!("Version: {ETCD_VERSION}\nServed by Flotilla {}", env!("CARGO_PKG_VERSION"));
         let command = Config::with_flags(Command::new("etcd").version(version));
-        Some(Self(command.get_matches_from(arguments.into_iter().map(with_two_dashes))))
+        let matches = command.get_matches_from(arguments.into_iter().map(with_two_dashes));
+        Some(Self { matches, log_format: Some(LogFormat::Json) })
     }
 
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        runtime::serve(Config::load(&self.0, std::env::vars_os())?)?;
+        let mut config = Config::load(&self.matches, std::env::vars_os())?;
+        config.log.format = config.log.format.or(self.log_format);
+        runtime::serve(config)?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -52,11 +59,11 @@ impl Args for Serve {
 
 impl FromArgMatches for Serve {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(matches.clone()))
+        Ok(Self { matches: matches.clone(), log_format: None })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.0 = matches.clone();
+        self.matches = matches.clone();
         Ok(())
     }
 }

@@ -1,7 +1,11 @@
 //! The metrics that cores add to as they work.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
 use prometheus::{
@@ -9,11 +13,27 @@ use prometheus::{
     Registry, exponential_buckets,
 };
 
+use super::calls::Calls;
+
+/// From 62.5 µs to 8 s. From 1 ms up, the bounds are those of etcd's disk histograms.
+pub(super) const LATENCY_SECONDS_MIN: f64 = 0.000_062_5;
+pub(super) const LATENCY_BUCKETS: usize = 18;
+/// A member is pinged every second, and counts as active for this long after it has answered.
+const ACTIVE_FOR: Duration = Duration::from_secs(5);
 const GRPC_LABELS: [&str; 4] = ["grpc_type", "grpc_service", "grpc_method", "grpc_code"];
 
 /// Shared by all cores.
 pub struct Families {
     pub(super) registry: Registry,
+    pub(super) calls: Mutex<Calls>,
+    /// How many scrapes have begun, and for each core how many had when it last flushed.
+    pub(super) scrapes: AtomicU64,
+    pub(super) flushed: Mutex<BTreeMap<usize, u64>>,
+    /// By member: how many pings it has answered, and when that was last seen to grow.
+    pongs: Mutex<BTreeMap<String, (u64, Instant)>>,
+    pub(super) client_requests: IntCounterVec,
+    pub(super) health_successes: IntCounter,
+    pub(super) health_failures: IntCounter,
     pub(super) answered: IntCounterVec,
     pub(super) refused_for_load: IntCounter,
     pub(super) slow_requests: IntCounter,
@@ -50,6 +70,17 @@ impl Families {
         let histograms = |name, help, labels: &[&str]| add(&registry, HistogramVec::new(latencies(name, help), labels));
         let busy = Opts::new("flotilla_executor_busy_seconds_total", "Time that an executor spent running tasks.");
         Arc::new(Self {
+            calls: Mutex::default(),
+            scrapes: AtomicU64::default(),
+            flushed: Mutex::default(),
+            pongs: Mutex::default(),
+            client_requests: counters(
+                "etcd_server_client_requests_total",
+                "Calls of etcd's API, by the version of the client.",
+                &["type", "client_api_version"],
+            ),
+            health_successes: counter("etcd_server_health_success", "Times that /health passed."),
+            health_failures: counter("etcd_server_health_failures", "Times that /health failed."),
             answered: counters("flotilla_requests_total", "Requests answered, in any protocol.", &["core"]),
             refused_for_load: counter("flotilla_requests_refused_total", "Requests refused as too many."),
             slow_requests: counter("flotilla_requests_slow_total", "Requests that took long enough to be logged."),
@@ -95,6 +126,21 @@ impl Families {
         })
     }
 
+    /// To be called about every second.
+    pub fn note_active_peers(&self) {
+        for metric in self.peer_round_trip.collect().iter().flat_map(|family| family.get_metric()) {
+            let (peer, count) = (metric.get_label()[0].value(), metric.get_histogram().get_sample_count());
+            let mut pongs = self.pongs.lock();
+            if count > pongs.get(peer).map_or(0, |(seen, _)| *seen) {
+                pongs.insert(peer.to_owned(), (count, Instant::now()));
+            }
+        }
+    }
+
+    pub(super) fn is_active(&self, peer: &str) -> bool {
+        self.pongs.lock().get(peer).is_some_and(|(_, grown)| grown.elapsed() < ACTIVE_FOR)
+    }
+
     pub fn set_certificate_expiry(&self, file: &str, unix_seconds: i64) {
         self.certificate_expiry.with_label_values(&[file]).set(unix_seconds);
     }
@@ -106,7 +152,7 @@ pub(super) fn add<T: Collector + Clone + 'static>(registry: &Registry, family: p
     family
 }
 
-/// From 62.5 µs to 8 s. From 1 ms up, the bounds are those of etcd's disk histograms.
 fn latencies(name: &str, help: &str) -> HistogramOpts {
-    HistogramOpts::new(name, help).buckets(exponential_buckets(0.000_062_5, 2.0, 18).expect("the bounds rise"))
+    HistogramOpts::new(name, help)
+        .buckets(exponential_buckets(LATENCY_SECONDS_MIN, 2.0, LATENCY_BUCKETS).expect("the bounds rise"))
 }

@@ -1,32 +1,39 @@
 //! Prometheus metrics, under the names that etcd's dashboards use wherever etcd has one.
 //!
 //! A request only adds to plain numbers of its own core, which [`Metrics::flush`] moves to the shared registry now
-//! and then. What the engine knows is read when the page is asked for.
+//! and then, and for each scrape. What the engine knows is read when the page is asked for.
 
+mod calls;
 mod families;
 mod grpc;
 mod page;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use prometheus::local::{LocalHistogram, LocalIntCounter};
 use prometheus::{Counter, Histogram, IntCounter, IntGauge};
 
+pub use calls::{Operation, Protocol};
 pub use families::Families;
-pub use grpc::GrpcCall;
+pub use grpc::{CLIENT_VERSIONS, GrpcCall};
 
-use crate::api::{Error, MemberId, Outcome};
+use self::calls::Calls;
+use crate::api::{MemberId, Outcome};
 use crate::engine::node::Node;
 use crate::engine::types::ShardId;
 
 /// One core's view of the metrics.
 pub struct Metrics {
     families: Arc<Families>,
-    answered: LocalIntCounter,
-    refused_for_load: LocalIntCounter,
+    core: usize,
+    /// How many scrapes had begun at the last flush.
+    flushed_for: Cell<u64>,
+    calls: RefCell<Calls>,
+    answered: IntCounter,
     grpc_received_bytes: LocalIntCounter,
     grpc_sent_bytes: LocalIntCounter,
     grpc_methods: grpc::Methods,
@@ -60,11 +67,14 @@ pub struct PeerMetrics {
 }
 
 impl Metrics {
-    pub fn new(families: Arc<Families>, core: usize) -> Self {
-        let core = [core.to_string()];
+    pub fn new(families: Arc<Families>, index: usize) -> Self {
+        let core = [index.to_string()];
+        families.flushed.lock().insert(index, 0);
         Self {
-            answered: families.answered.with_label_values(&core).local(),
-            refused_for_load: families.refused_for_load.local(),
+            core: index,
+            flushed_for: Cell::new(0),
+            calls: RefCell::default(),
+            answered: families.answered.with_label_values(&core),
             grpc_received_bytes: families.grpc_received_bytes.local(),
             grpc_sent_bytes: families.grpc_sent_bytes.local(),
             grpc_methods: grpc::Methods::default(),
@@ -82,20 +92,29 @@ impl Metrics {
         }
     }
 
-    pub fn count_successes(&self, count: usize) {
-        self.answered.inc_by(count as u64);
+    /// For answers that came together, `took` after their requests.
+    #[inline]
+    pub fn count_answers<'a>(
+        &self,
+        protocol: Protocol,
+        took: Duration,
+        answers: impl Iterator<Item = (Operation, &'a Outcome)>,
+    ) {
+        self.calls.borrow_mut().count(protocol, took, answers);
     }
 
-    pub fn count_answer(&self, outcome: &Outcome) {
-        self.answered.inc();
-        if matches!(outcome, Err(Error::TooManyRequests)) {
-            self.refused_for_load.inc();
-        }
+    pub fn count_health_check(&self, has_passed: bool) {
+        if has_passed { &self.families.health_successes } else { &self.families.health_failures }.inc();
     }
 
-    /// Each label becomes a series, so they must not come from a client.
-    pub fn grpc_started(&self, kind: &'static str, service: &'static str, method: &'static str) -> GrpcCall {
-        self.grpc_methods.start(&self.families, [kind, service, method])
+    /// `labels` are the kind of call, the service and the method. Each becomes a series, so none may come from a client.
+    /// `client_version` is a place in [`CLIENT_VERSIONS`].
+    pub fn grpc_started(&self, labels: [&'static str; 3], is_timed: bool, client_version: usize) -> GrpcCall {
+        self.grpc_methods.start(&self.families, labels, is_timed, client_version)
+    }
+
+    pub fn declare_grpc_method(&self, labels: [&'static str; 3]) {
+        grpc::declare(&self.families, labels);
     }
 
     pub fn grpc_received(&self, bytes: usize) {
@@ -131,18 +150,35 @@ impl Metrics {
         self.in_flight.set(load.requests_in_flight as i64);
         self.watchers.set(load.watchers);
         self.lagging_watchers.set(load.lagging_watchers);
+        self.flushed_for.set(self.families.scrapes.load(Relaxed));
         self.flush_counts();
+        self.families.flushed.lock().insert(self.core, self.flushed_for.get());
     }
 
-    /// The page in Prometheus's text format. Other cores' counts are as of their last flush.
+    /// Asks every core to flush at its next turn. The result tells whether they all have.
+    pub fn begin_scrape(&self) -> impl Fn() -> bool {
+        let scrape = self.families.scrapes.fetch_add(1, Relaxed) + 1;
+        move || self.families.flushed.lock().values().all(|flushed| *flushed >= scrape)
+    }
+
+    #[inline]
+    pub fn is_flush_wanted(&self) -> bool {
+        self.families.scrapes.load(Relaxed) != self.flushed_for.get()
+    }
+
+    /// The page in Prometheus's text format. Each core's counts are as of its last flush.
     pub fn render(&self, node: &Node) -> String {
-        self.flush_counts();
         page::render(&self.families, node)
     }
 
     fn flush_counts(&self) {
-        let counters = [&self.answered, &self.refused_for_load, &self.grpc_received_bytes, &self.grpc_sent_bytes];
-        counters.into_iter().for_each(LocalIntCounter::flush);
+        let calls = self.calls.take();
+        if calls.answered > 0 {
+            self.answered.inc_by(calls.answered);
+            self.families.refused_for_load.inc_by(calls.refused_for_load);
+            self.families.calls.lock().absorb(calls);
+        }
+        [&self.grpc_received_bytes, &self.grpc_sent_bytes].into_iter().for_each(LocalIntCounter::flush);
         let by_shard = self.log_writes_by_shard.borrow();
         by_shard.values().chain([&self.log_writes, &self.checkpoint_writes]).for_each(LocalHistogram::flush);
         self.grpc_methods.flush();

@@ -1,5 +1,6 @@
 //! The `/metrics` page: the cores' counts, and what the engine knows at this moment.
 
+use itertools::Itertools;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::Families;
@@ -11,8 +12,18 @@ use crate::engine::types::ShardId;
 pub(super) fn render(families: &Families, node: &Node) -> String {
     let page = Page(Registry::new());
     page.add_node(node);
-    let metrics = [families.registry.gather(), page.0.gather()].concat();
-    TextEncoder.encode_to_string(&metrics).expect("every gathered family has a name and a metric")
+    page.add_peers(families, node);
+    let shared = families.registry.gather();
+    for (name, alias) in [("process_open_fds", "os_fd_used"), ("process_max_fds", "os_fd_limit")] {
+        for family in shared.iter().filter(|family| family.name() == name) {
+            page.add(alias, family.help(), [], family.get_metric().iter().map(|one| ([], one.get_gauge().get_value())));
+        }
+    }
+    let metrics = [shared, page.0.gather()].concat();
+    let mut text = TextEncoder.encode_to_string(&metrics).expect("every gathered family has a name and a metric");
+    let calls = families.calls.lock().clone();
+    calls.write(&mut text).expect("a string takes any text");
+    text
 }
 
 /// Holds one scrape's values. A name that ends in `_total` is a counter's, but for etcd's debugging gauges.
@@ -86,12 +97,28 @@ impl Page {
                 "server_version",
                 ETCD_VERSION.to_owned(),
             ),
+            (
+                "etcd_cluster_version",
+                "The same, in two parts.",
+                "cluster_version",
+                ETCD_VERSION.split('.').take(2).join("."),
+            ),
             ("etcd_server_id", "This member's id.", "server_id", header.member.to_string()),
             ("flotilla_version", "This build.", "version", status.version),
         ] {
             self.add(name, help, [label], [([value], 1.0)]);
         }
         self.add_shards(&shards);
+    }
+
+    fn add_peers(&self, families: &Families, node: &Node) {
+        let (own, members) = (node.header().member, node.meta().members);
+        let links = members.iter().map(|member| [own, member.id].map(|id| id.to_string())).collect_vec();
+        let known = links.iter().map(|link| (link.clone(), 1.0));
+        self.add("etcd_network_known_peers", "1 for each member.", ["Local", "Remote"], known);
+        let others = links.iter().filter(|[own, other]| own != other);
+        let active = others.map(|link| (link.clone(), f64::from(families.is_active(&link[1]))));
+        self.add("etcd_network_active_peers", "1 while another member answers pings.", ["Local", "Remote"], active);
     }
 
     fn add_shards(&self, shards: &[(&ShardStatus, &ShardCounters)]) {

@@ -60,7 +60,7 @@ impl Service {
 }
 
 /// Lets the core's other tasks run between two steps, however fast the client reads.
-async fn yield_once() {
+pub(super) async fn yield_once() {
     let mut has_yielded = false;
     std::future::poll_fn(|context| {
         if std::mem::replace(&mut has_yielded, true) {

@@ -5,6 +5,7 @@
 
 mod backup;
 mod claims;
+mod etcd_snapshot;
 mod hasher;
 mod limits;
 mod offload;
@@ -13,6 +14,7 @@ mod pending;
 mod pin;
 mod range_stream;
 mod scheduler;
+mod state_hash;
 mod stopping;
 mod waiting;
 mod watch;
@@ -51,6 +53,8 @@ use crate::engine::node::{Answer, Call, ClientId, Core, Node, Output, RUN_KEYS_M
 use crate::engine::types::Moment;
 use crate::engine::watch::Hub;
 use crate::metrics::{Load, Metrics};
+
+const SCRAPE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How many election timeouts without a primary end the streams that require one.
 const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
@@ -143,6 +147,7 @@ pub struct Service {
     driver: OnceCell<Waker>,
     is_turn_due: Cell<bool>,
     was_called: Cell<bool>,
+    is_voter: Cell<bool>,
     spawner: Spawner,
     metrics: Metrics,
 }
@@ -206,6 +211,17 @@ impl Service {
         self.is_memory_short() || self.shared.reply_budget.take(0, self.limits().reply_budget_bytes / 2).is_none()
     }
 
+    /// A member that is listed as a voter never becomes a learner, so from then on this takes no lock.
+    #[inline]
+    pub fn is_learner(&self) -> bool {
+        if self.is_voter.get() {
+            return false;
+        }
+        let is_learner = self.node().meta().members.get(self.node().identity().member).map(|own| own.is_learner);
+        self.is_voter.set(is_learner == Some(false));
+        is_learner == Some(true)
+    }
+
     pub fn scheduler(&self) -> &Scheduler {
         &self.scheduler
     }
@@ -253,9 +269,16 @@ impl Service {
         let key = last.filter(|last| !may_be_long && Rc::ptr_eq(&pending[*last].sink, sink)).unwrap_or_else(|| {
             self.wake_driver();
             let (sink, label) = (sink.clone(), Label::of(&call.request));
-            pending.insert(Submitted { sink, tags: Default::default(), unanswered: 0, since: self.now(), label })
+            pending.insert(Submitted {
+                sink,
+                tags: Default::default(),
+                operations: Default::default(),
+                unanswered: 0,
+                since: self.now(),
+                label,
+            })
         });
-        arrived.push((pending[key].add(self.scheduler.client(), key, tag), call));
+        arrived.push((pending[key].add(self.scheduler.client(), key, tag, &call.request), call));
         let is_full = may_be_long || arrived.len() >= RUN_KEYS_MAX;
         drop((arrived, pending));
         if is_full {
@@ -287,8 +310,9 @@ impl Service {
                 let error = answers[0].1.as_ref().err().map(tracing::field::display);
                 tracing::warn!(request = %batch.label, batch = batch.tags.len(), ?took, error, "a request was slow");
             }
+            let counted = answers.iter().map(|(ticket, outcome)| (batch.operations[place_of(*ticket)], outcome));
+            self.metrics.count_answers(batch.sink.protocol(), took, counted);
             let taken = batch.offer(answers);
-            self.metrics.count_successes(taken);
             for (ticket, outcome) in &mut answers[taken..] {
                 let outcome = std::mem::replace(outcome, Err(Error::Stopped));
                 self.deliver(ticket.client(), outcome, &*batch.sink, batch.tags[place_of(*ticket)]);
@@ -303,7 +327,6 @@ impl Service {
     #[inline]
     fn deliver(&self, client: ClientId, mut outcome: Outcome, sink: &dyn ReplySink, tag: u64) {
         let claim = self.claim(client, &mut outcome);
-        self.metrics.count_answer(&outcome);
         sink.deliver(tag, outcome, claim);
     }
 
@@ -336,6 +359,7 @@ impl Service {
             driver: OnceCell::new(),
             is_turn_due: Cell::new(false),
             was_called: Cell::new(false),
+            is_voter: Cell::new(false),
             shared,
             spawner,
             metrics,
@@ -385,6 +409,9 @@ impl Service {
             self.core.borrow_mut().follow(watches.hub.cursor());
             has_more
         };
+        if self.metrics.is_flush_wanted() {
+            self.flush_metrics(Duration::ZERO);
+        }
         self.end_waits(now);
         core_has_more || hub_has_more
     }
@@ -399,7 +426,30 @@ impl Service {
         let hub = &self.watches.borrow().hub;
         let (watchers, lagging_watchers) = (hub.watcher_count(), hub.lagging_count());
         let requests_in_flight = self.pending.borrow().iter().map(|(_, batch)| batch.unanswered).sum();
+        let is_awaited = self.metrics.is_flush_wanted();
         self.metrics.flush(&Load { busy, requests_in_flight, watchers, lagging_watchers });
+        if is_awaited {
+            self.wake_all_cores();
+        }
+    }
+
+    /// The metrics page. It counts all that was answered before, unless a core takes no turn for long.
+    pub async fn scrape_metrics(&self) -> String {
+        let (have_all_flushed, deadline) = (self.metrics.begin_scrape(), self.now() + SCRAPE_PATIENCE);
+        self.wake_all_cores();
+        while !have_all_flushed() && self.now() < deadline {
+            self.next_turn().await;
+        }
+        self.metrics.render(self.node())
+    }
+
+    /// For a wait on another thread, which sets off a turn when it has news.
+    fn next_turn(&self) -> Wait {
+        self.sleep(Duration::from_micros(1))
+    }
+
+    fn wake_all_cores(&self) {
+        (0..self.node().identity().core_count).for_each(|core| self.node().wake(core));
     }
 
     fn end_waits(&self, now: Moment) {

@@ -8,9 +8,10 @@ use std::task::{Context, Poll, Waker};
 use smallvec::SmallVec;
 
 use super::Claim;
-use crate::api::{LeaseRequest, Op, Outcome, Request};
+use crate::api::{Op, Outcome, Request};
 use crate::engine::node::{Answer, ClientId, Ticket};
 use crate::engine::types::Moment;
+use crate::metrics::{Operation, Protocol};
 
 const KEY_PREFIX_BYTES: usize = 46;
 
@@ -27,6 +28,10 @@ pub trait ReplySink {
     /// only small ones.
     fn deliver_together(&self, _answers: Answers<'_>) -> usize {
         0
+    }
+
+    fn protocol(&self) -> Protocol {
+        Protocol::Other
     }
 }
 
@@ -49,6 +54,7 @@ impl<'a> Answers<'a> {
 pub(super) struct Submitted {
     pub sink: Rc<dyn ReplySink>,
     pub tags: SmallVec<[u64; 2]>,
+    pub operations: SmallVec<[Operation; 16]>,
     pub unanswered: usize,
     pub since: Moment,
     /// Of its first call.
@@ -57,7 +63,8 @@ pub(super) struct Submitted {
 
 impl Submitted {
     #[inline]
-    pub fn add(&mut self, client: ClientId, key: usize, tag: u64) -> Ticket {
+    pub fn add(&mut self, client: ClientId, key: usize, tag: u64, request: &Request) -> Ticket {
+        self.operations.push(Operation::of(request));
         self.tags.push(tag);
         self.unanswered += 1;
         Ticket::new(client, (key << PLACE_BITS | (self.tags.len() - 1)) as u32)
@@ -87,26 +94,18 @@ pub(super) struct Label {
 
 impl Label {
     pub fn of(request: &Request) -> Self {
-        let (kind, key): (_, &[u8]) = match request {
-            Request::Kv(Op::Range(range)) => ("range", &range.span.key),
-            Request::Kv(Op::Put(put)) => ("put", &put.key),
-            Request::Kv(Op::Delete(delete)) => ("delete", &delete.span.key),
-            Request::Kv(Op::Add(add)) => ("add", &add.key),
-            Request::Kv(Op::Txn(txn)) => ("txn", txn.compare.first().map_or(&[], |compare| &compare.span.key)),
-            Request::Lease(LeaseRequest::KeepAlive { .. }) => ("keepalive", &[]),
-            Request::Lease(_) => ("lease", &[]),
-            Request::Compact { .. } => ("compact", &[]),
-            Request::Member(_) => ("member", &[]),
-            Request::Alarm(_) => ("alarm", &[]),
-            Request::Auth(_) => ("auth", &[]),
-            Request::Status => ("status", &[]),
-            Request::Hash { .. } => ("hash", &[]),
-            Request::MovePrimary { .. } => ("move-leader", &[]),
+        let key: &[u8] = match request {
+            Request::Kv(Op::Range(range)) => &range.span.key,
+            Request::Kv(Op::Put(put)) => &put.key,
+            Request::Kv(Op::Delete(delete)) => &delete.span.key,
+            Request::Kv(Op::Add(add)) => &add.key,
+            Request::Kv(Op::Txn(txn)) => txn.compare.first().map_or(&[], |compare| &compare.span.key),
+            _ => &[],
         };
         let length = key.len().min(KEY_PREFIX_BYTES);
         let mut key_prefix = [0; KEY_PREFIX_BYTES];
         key_prefix[..length].copy_from_slice(&key[..length]);
-        Self { kind, key_prefix, key_prefix_bytes: length as u8 }
+        Self { kind: Operation::of(request).label(), key_prefix, key_prefix_bytes: length as u8 }
     }
 }
 

@@ -11,6 +11,7 @@ mod client;
 mod crashes;
 mod damage;
 mod drop_in;
+mod etcd_answers;
 mod fixtures;
 mod forcing;
 mod inspection;

@@ -19,15 +19,13 @@ func succeed(t *testing.T, variable string, arguments ...string) {
 // changeSides replaces each side with the other program, started from that side's snapshot.
 func (p *pair) changeSides() {
 	t, directory := p.t, p.t.TempDir()
-	ofEtcd, ofFlotilla := filepath.Join(directory, "etcd.db"), filepath.Join(directory, "flotilla.backup")
+	ofEtcd, ofFlotilla := filepath.Join(directory, "etcd.db"), filepath.Join(directory, "flotilla.db")
 	for index, file := range []string{ofEtcd, ofFlotilla} {
 		succeed(t, "COMPAT_ETCDCTL_3_7", "--endpoints", p.sides[index].url, "snapshot", "save", file)
 		p.sides[index].kill()
 	}
-	exported := filepath.Join(directory, "exported.db")
-	succeed(t, "COMPAT_FLOTILLA", "snapshot", "export", ofFlotilla, exported)
 	// This checks every page of the database.
-	succeed(t, "COMPAT_ETCDUTL", "snapshot", "status", exported)
+	succeed(t, "COMPAT_ETCDUTL", "snapshot", "status", ofFlotilla)
 
 	restorer := func(variable string, arguments ...string) func([]string) {
 		return func(member []string) {
@@ -35,7 +33,7 @@ func (p *pair) changeSides() {
 		}
 	}
 	p.connect(
-		startPrepared(t, 1, restorer("COMPAT_ETCDUTL", exported), program(t, "COMPAT_ETCD"), "--log-level=error")[0],
+		startPrepared(t, 1, restorer("COMPAT_ETCDUTL", ofFlotilla), program(t, "COMPAT_ETCD"), "--log-level=error")[0],
 		startPrepared(t, 1, restorer("COMPAT_FLOTILLA", ofEtcd, "--shards=3", "--keep-revisions"),
 			program(t, "COMPAT_FLOTILLA"), "serve", steadyElections)[0],
 	)

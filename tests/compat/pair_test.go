@@ -199,7 +199,7 @@ func blur(message proto.Message) {
 	case *pb.HashResponse:
 		presence(&m.Hash)
 	case *pb.HashKVResponse:
-		m.Hash = 0
+		presence(&m.Hash)
 	case *pb.StatusResponse:
 		presence(&m.Leader, &m.RaftIndex, &m.RaftTerm, &m.RaftAppliedIndex)
 		presence(&m.DbSize, &m.DbSizeInUse, &m.DbSizeQuota)

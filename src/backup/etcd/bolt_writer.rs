@@ -1,7 +1,7 @@
 //! Writes a bbolt file from sorted buckets, leaves first.
 
 use std::collections::BTreeMap;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 
 use bytes::BufMut;
 
@@ -21,9 +21,9 @@ pub(super) struct BoltWriter<F> {
     buckets: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
-impl<F: Write + Seek> BoltWriter<F> {
-    pub fn new(mut file: F) -> io::Result<Self> {
-        file.seek(SeekFrom::Start(FREELIST_PAGE * PAGE_BYTES as u64))?;
+impl<F: Write> BoltWriter<F> {
+    /// `file` gets all but the first two pages, which [`Self::finish`] gives.
+    pub fn new(file: F) -> io::Result<Self> {
         let mut writer = Self { file, page_count: FREELIST_PAGE, buckets: BTreeMap::new() };
         writer.write_node(FREELIST_NODE, 0, &[])?;
         Ok(writer)
@@ -36,16 +36,15 @@ impl<F: Write + Seek> BoltWriter<F> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    pub fn finish(mut self) -> io::Result<Vec<u8>> {
         let buckets = std::mem::take(&mut self.buckets);
-        let root = self.write_tree(BUCKET_ELEMENT, buckets)?;
-        let page_count = std::mem::take(&mut self.page_count);
-        self.file.rewind()?;
+        let (root, page_count) = (self.write_tree(BUCKET_ELEMENT, buckets)?, self.page_count);
+        let mut head = BoltWriter { file: Vec::new(), page_count: 0, buckets: BTreeMap::new() };
         for transaction in [0, 1] {
             let meta = Meta { page_bytes: PAGE_BYTES as u32, root, freelist: FREELIST_PAGE, page_count, transaction };
-            self.write_node(META_NODE, 0, &meta.encode())?;
+            head.write_node(META_NODE, 0, &meta.encode())?;
         }
-        self.file.flush()
+        Ok(head.file)
     }
 
     /// Returns its root's page.

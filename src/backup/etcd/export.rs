@@ -1,25 +1,77 @@
 //! From [`Contents`] to a snapshot that `etcdutl snapshot restore` takes.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Write};
 
 use prost::Message;
 use sha2::{Digest, Sha256};
 
 use super::bolt_writer::{BoltWriter, Pair};
 use super::schema::{self, RevisionKey};
-use crate::api::{AuthRequest, AuthResponse, KeyValue, Revision, Stamp};
+use crate::api::{AuthRequest, AuthResponse, ETCD_VERSION, KeyValue, Revision, Stamp};
 use crate::backup::Contents;
+use crate::engine::meta::{Meta, MetaChange};
+use crate::engine::mvcc::Order;
 
-/// `file` is empty.
-pub fn export(contents: &Contents, file: &mut (impl Read + Write + Seek)) -> io::Result<()> {
-    let mut database = BoltWriter::new(BufWriter::with_capacity(1 << 20, &mut *file))?;
+/// It names no release, so that etcd 3.4 and later all take it.
+pub fn export(contents: &Contents, file: impl Write) -> io::Result<()> {
+    write_file(contents, None, BufWriter::with_capacity(1 << 20, file))
+}
+
+/// What etcd's Snapshot call gives of a running store. `versions` are all that it holds, in any order.
+pub fn export_store(revision: Revision, meta: Meta, mut versions: Vec<KeyValue>, file: impl Write) -> io::Result<()> {
+    versions.sort_unstable_by(|left, right| Order::of(left).cmp(&Order::of(right)));
+    let leases = Meta { leases: meta.leases, ..Meta::default() }.into_changes().filter_map(|change| match change {
+        MetaChange::PutLease(id, lease) => Some((id, lease.ttl_seconds)),
+        _ => None,
+    });
+    let contents = Contents {
+        revision,
+        compacted: meta.compacted,
+        gaps: meta.lineage.gaps.to_vec(),
+        versions,
+        leases: leases.collect(),
+        is_auth_enabled: meta.auth.is_enabled(),
+        auth: meta.auth,
+        ..Contents::default()
+    };
+    write_file(&contents, Some(ETCD_VERSION), file)
+}
+
+/// The first pages state where the last are, so the rest is laid out once to learn that, and again to write it.
+fn write_file(contents: &Contents, release: Option<&str>, file: impl Write) -> io::Result<()> {
+    let mut body = Hashing { file, hash: Sha256::new() };
+    body.write_all(&write_pages(contents, release, io::sink())?)?;
+    write_pages(contents, release, &mut body)?;
+    body.file.write_all(&body.hash.finalize())?;
+    body.file.flush()
+}
+
+struct Hashing<F> {
+    file: F,
+    hash: Sha256,
+}
+
+impl<F: Write> Write for Hashing<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes).inspect(|count| self.hash.update(&bytes[..*count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// Returns the first pages, and writes the rest.
+fn write_pages(contents: &Contents, release: Option<&str>, file: impl Write) -> io::Result<Vec<u8>> {
+    let mut database = BoltWriter::new(file)?;
     // etcd knows no gaps, and would answer for a lost revision.
     let compacted = contents.gaps.last().map_or(contents.compacted, |gap| gap.resumed.max(contents.compacted));
     database.bucket(schema::KEYS, versions(kept_from(compacted, &contents.versions)))?;
     let mark = RevisionKey { revision: compacted, sub_revision: 0, is_deletion: false }.encode();
     let marks = [schema::COMPACTION_FINISHED, schema::COMPACTION_BEGUN].map(|key| (key.to_vec(), mark.clone()));
-    database.bucket(schema::META, marks.into_iter().filter(|_| compacted.0 > 0))?;
+    let release = release.map(|release| (schema::STORAGE_VERSION.to_vec(), release.into()));
+    database.bucket(schema::META, marks.into_iter().filter(|_| compacted.0 > 0).chain(release))?;
     let leases = contents.leases.iter().map(|(id, &ttl_seconds)| {
         (id.0.to_be_bytes().to_vec(), schema::Lease { id: id.0, ttl_seconds }.encode_to_vec())
     });
@@ -32,12 +84,7 @@ pub fn export(contents: &Contents, file: &mut (impl Read + Write + Seek)) -> io:
     for name in schema::CLUSTER_BUCKETS {
         database.bucket(name, [])?;
     }
-    database.finish()?;
-
-    let mut hash = Sha256::new();
-    file.rewind()?;
-    io::copy(file, &mut hash)?;
-    file.write_all(&hash.finalize())
+    database.finish()
 }
 
 /// What a compaction at `mark` leaves.

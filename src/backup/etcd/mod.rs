@@ -10,5 +10,5 @@ mod import;
 mod schema;
 
 pub use bolt::is_snapshot;
-pub use export::export;
+pub use export::{export, export_store};
 pub use import::import;

@@ -13,6 +13,8 @@ pub(super) const META: &[u8] = b"meta";
 /// A [`RevisionKey`]. The history below it may be partly gone.
 pub(super) const COMPACTION_BEGUN: &[u8] = b"scheduledCompactRev";
 pub(super) const COMPACTION_FINISHED: &[u8] = b"finishedCompactRev";
+/// The release of etcd, which an older one then refuses the file for.
+pub(super) const STORAGE_VERSION: &[u8] = b"storageVersion";
 
 pub(super) const AUTH: &[u8] = b"auth";
 /// One byte.

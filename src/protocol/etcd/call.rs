@@ -11,6 +11,7 @@ use super::status::{Code, Status};
 use crate::api::{Error, Outcome, Request};
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
+use crate::metrics::CLIENT_VERSIONS;
 use crate::serve::Service;
 
 /// The store, as one caller reaches it.
@@ -40,17 +41,20 @@ pub struct MetadataNames {
     token: HeaderName,
     needs_primary: HeaderName,
     timeout: HeaderName,
+    client_version: HeaderName,
 }
 
 pub static GRPC_NAMES: MetadataNames = MetadataNames {
     token: HeaderName::from_static("token"),
     needs_primary: HeaderName::from_static("hasleader"),
+    client_version: HeaderName::from_static("client-api-version"),
     timeout: HeaderName::from_static("grpc-timeout"),
 };
 
 pub static GATEWAY_NAMES: MetadataNames = MetadataNames {
     token: HeaderName::from_static("grpc-metadata-token"),
     needs_primary: HeaderName::from_static("grpc-metadata-hasleader"),
+    client_version: HeaderName::from_static("grpc-metadata-client-api-version"),
     timeout: HeaderName::from_static("grpc-timeout"),
 };
 
@@ -60,6 +64,8 @@ pub struct Metadata {
     /// The call fails when there is no primary, rather than wait for one.
     pub needs_primary: bool,
     pub timeout: Option<Duration>,
+    /// A place in [`CLIENT_VERSIONS`].
+    pub client_version: usize,
 }
 
 impl Metadata {
@@ -74,6 +80,10 @@ impl Metadata {
             caller: token.map_or_else(|| certificate.clone(), |token| Caller::Token(Bytes::copy_from_slice(token))),
             needs_primary: headers.get(&names.needs_primary).is_some_and(|value| value == "true"),
             timeout: timeout.transpose()?,
+            client_version: headers
+                .get(&names.client_version)
+                .and_then(|version| CLIENT_VERSIONS.iter().position(|known| version == known))
+                .unwrap_or_default(),
         })
     }
 

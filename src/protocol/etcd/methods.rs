@@ -15,7 +15,7 @@ use super::inbound::{Requests, STALLED, unless_stalled};
 use super::outbound::{Chunk, Replies};
 use super::services::{Answer, auth, cluster, election, health, kv, lease, lock, maintenance, watch};
 use super::status::{Code, Status};
-use crate::api::{Error, Reply, Request};
+use crate::api::{Error, Op, Range, Reply, Request};
 use crate::engine::node::Call;
 use crate::metrics::GrpcCall;
 use crate::serve::{Service, Shared, is_bulky};
@@ -31,6 +31,11 @@ impl Translation {
     pub fn decode(self, service: &Service, message: Bytes) -> Result<Request, Status> {
         let is_large = message.len() > service.limits().request_bytes_max;
         let request = (self.parse)(message)?;
+        let suits_a_learner =
+            matches!(&request, Request::Status | Request::Kv(Op::Range(Range { serializable: true, .. })));
+        if !suits_a_learner && service.is_learner() {
+            return Err(Error::NotForLearner.into());
+        }
         if is_large && !request.is_read_only() { Err(Error::RequestTooLarge.into()) } else { Ok(request) }
     }
 
@@ -101,7 +106,7 @@ pub static METHODS: &[Method] = methods! {
         Status ["maintenance/status"] => direct(maintenance::status, maintenance::reported);
         Alarm ["maintenance/alarm"] => unary(maintenance::alarm);
         Hash ["maintenance/hash"] => direct(maintenance::hash_present, maintenance::hashed_present);
-        HashKV ["maintenance/hashkv"] => direct(maintenance::hash, maintenance::hashed);
+        HashKV ["maintenance/hashkv"] => unary(maintenance::hash);
         Snapshot ["maintenance/snapshot"] => server_stream(maintenance::snapshot);
         MoveLeader ["maintenance/transfer-leadership"] => direct(maintenance::move_primary, maintenance::moved);
         Defragment ["maintenance/defragment"] => unary(maintenance::defragment);
@@ -160,20 +165,31 @@ impl Method {
         self.streams_replies() || matches!(self.name, "Lock" | "Campaign")
     }
 
-    pub fn count_start(&self, service: &Service) -> GrpcCall {
+    /// For its metrics.
+    pub fn labels(&self) -> [&'static str; 3] {
         let kind = match self.handler {
             Handler::Direct(_) | Handler::Unary(_) => "unary",
             Handler::ServerStream(_) => "server_stream",
             Handler::BidiStream(_) => "bidi_stream",
         };
-        service.metrics().grpc_started(kind, self.service, self.name)
+        [kind, self.service, self.name]
+    }
+
+    pub fn count_start(&self, service: &Service, metadata: &Metadata) -> GrpcCall {
+        service.metrics().grpc_started(self.labels(), !self.may_never_end(), metadata.client_version)
+    }
+
+    /// As in etcd, a learner sends clients on to other members. [`Translation::decode`] judges the direct methods.
+    fn admit(&self, service: &Service) -> Result<(), Status> {
+        let is_refused = !matches!(self.handler, Handler::Direct(_)) && self.name != "Snapshot" && service.is_learner();
+        if is_refused { Err(Error::NotForLearner.into()) } else { Ok(()) }
     }
 
     /// Runs one call, on the terms of its metadata. Dropping the replies cancels it.
     pub fn open(&self, service: &Rc<Service>, metadata: Metadata, requests: Requests) -> Replies {
-        let mut tally = Some(self.count_start(service));
+        let mut tally = Some(self.count_start(service, &metadata));
         let mut interruption = self.interruption(service, &metadata).boxed_local();
-        let mut replies = match metadata.admit(service) {
+        let mut replies = match self.admit(service).and_then(|()| metadata.admit(service)) {
             Ok(()) => self.handler.run(Session::begin(Rc::clone(service), metadata.caller), requests),
             Err(refusal) => stream::iter([Err(refusal)]).boxed_local(),
         };

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::rc::Rc;
+use std::sync::Once;
 
 use http::request::Parts;
 use http::{Method, StatusCode};
@@ -10,6 +11,7 @@ use serde_json::json;
 use crate::api::{AlarmKind, ETCD_VERSION, Error, Op, Range, Request, Span};
 use crate::engine::types::Caller;
 use crate::protocol::etcd::call::Session;
+use crate::protocol::etcd::methods::METHODS;
 use crate::protocol::etcd::services::maintenance;
 use crate::serve::Service;
 
@@ -52,9 +54,15 @@ pub async fn get(service: &Rc<Service>, head: &Parts) -> Page {
             });
             Page::new(true, JSON, versions.to_string())
         }
-        ("metrics", None) => Page::new(true, PROMETHEUS, service.metrics().render(service.node())),
+        ("metrics", None) => {
+            static DECLARED: Once = Once::new();
+            DECLARED
+                .call_once(|| METHODS.iter().for_each(|method| service.metrics().declare_grpc_method(method.labels())));
+            Page::new(true, PROMETHEUS, service.scrape_metrics().await)
+        }
         ("health", None) => {
             let reason = health(service, &query).await.err();
+            service.metrics().count_health_check(reason.is_none());
             let report = json!({ "health": reason.is_none().to_string(), "reason": reason.as_deref().unwrap_or("") });
             Page::new(reason.is_none(), JSON, report.to_string())
         }

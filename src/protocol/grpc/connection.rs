@@ -208,7 +208,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         {
             deframer.push(data);
             if let Some(message) = deframer.next_message().transpose() {
-                let tally = method.count_start(&self.service);
+                let tally = method.count_start(&self.service, &metadata);
                 let deadline = metadata.timeout.map(|timeout| now + timeout);
                 let call = Submitted { responder, tally, translation, deadline };
                 return self.submit(call, metadata, message.map_err(Status::from));

@@ -11,6 +11,7 @@ use futures::future::LocalBoxFuture;
 use futures::io::AsyncWrite;
 
 use crate::api::{Error, Outcome, Reply};
+use crate::metrics::Protocol;
 use crate::serve::{Answers, Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
 use crate::wire::{self, Kind, REPLY_BYTES_MAX, ResultsWriter, WriteBuffer};
 
@@ -85,6 +86,10 @@ impl Drop for Batch {
 }
 
 impl ReplySink for Batch {
+    fn protocol(&self) -> Protocol {
+        Protocol::Native
+    }
+
     fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
         self.replies.deliver(id, outcome, claim);
     }

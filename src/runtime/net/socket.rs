@@ -121,3 +121,25 @@ impl AsyncWrite for Socket {
         Pin::new(&mut self.0).poll_close(context)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_client_that_pauses_for_longer_than_the_patience_gets_everything() {
+        const SENT_BYTES: usize = 15 << 20;
+        let (listener, patience) = (TcpListener::bind("127.0.0.1:0").unwrap(), Duration::from_secs(1));
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut server, _) = listener.accept().unwrap();
+        configure_for_client(&server, patience).unwrap();
+        assert!(SockRef::from(&server).keepalive().unwrap());
+        let sender = std::thread::spawn(move || server.write_all(&vec![0; SENT_BYTES]));
+        std::thread::sleep(3 * patience);
+        assert_eq!(client.read_to_end(&mut Vec::new()).unwrap(), SENT_BYTES);
+        sender.join().unwrap().unwrap();
+    }
+}

@@ -125,6 +125,7 @@ impl<'a> Supervisor<'a> {
         }
         if now - self.certificates_read >= TLS_REFRESH_INTERVAL {
             self.certificates_read = now;
+            self.fleet.families.note_active_peers();
             for tls in &self.certificates {
                 tls.refresh();
                 tls.expiries().iter().for_each(|(file, end)| self.fleet.families.set_certificate_expiry(file, *end));

@@ -7,8 +7,8 @@ use prost::Message;
 use super::kv_replies::{OpReply, RangePiece};
 use super::{Answer, MISMATCH};
 use crate::api::{
-    Compare, CompareOperator, CompareTarget, Delete, Error, LeaseId, Op, Put, Range, Request, Response, Revision,
-    SortOrder, SortTarget, Span, TXN_DEPTH_MAX, Txn,
+    Compare, CompareOperator, CompareTarget, Delete, Error, LeaseId, Op, OpResult, Put, Range, RangeResult, Reply,
+    Request, Response, Revision, SortOrder, SortTarget, Span, TXN_DEPTH_MAX, Txn,
 };
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::outbound::{Chunk, Replies};
@@ -19,6 +19,7 @@ use crate::protocol::etcd::status::{Code, Status};
 /// included, or more if they average as many bytes as a put of a two-byte key.
 const TXN_PARTS_MAX: usize = 1 << 18;
 const TXN_PART_BYTES_MIN: usize = 8;
+const FIRST_PIECE_KEYS: usize = 10;
 
 pub fn put(message: Bytes) -> Result<Request, Status> {
     Ok(Request::Kv(put_op(Message::decode(message)?)))
@@ -59,8 +60,30 @@ pub fn range_stream(Session { service, caller }: Session, message: Bytes) -> Res
     } else if filters != [Revision(0); 4] {
         return Err(Status::fixed(Code::Unimplemented, "RangeStream does not support revision filters"));
     }
-    let range = Range { sort_order: SortOrder::None, sort_target: SortTarget::Key, ..range };
-    let pieces = Box::pin(service.range_stream(caller, range).peekable());
+    let pieces = if range.sort_target == SortTarget::Key {
+        service.range_stream(caller, range).boxed_local()
+    } else {
+        // A target with no order sorts, as it does in a range, so the keys are read all at once.
+        let call = Session { service: service.clone(), caller }.call(Request::Kv(Op::Range(range)));
+        let piece = |reply: Reply| match reply.response {
+            Response::Kv(OpResult::Range(result)) => Ok((reply.header, result)),
+            _ => Err(Error::Unsupported),
+        };
+        futures::stream::once(call).map(move |outcome| outcome.and_then(piece)).boxed_local()
+    };
+    // As in etcd, the first piece is small, so that a client can start on it while the rest is encoded.
+    let mut is_first = true;
+    let pieces = pieces.flat_map(move |mut piece| {
+        let first = piece
+            .as_mut()
+            .ok()
+            .filter(|(_, result)| std::mem::take(&mut is_first) && result.kvs.len() > FIRST_PIECE_KEYS);
+        let first = first.map(|(header, result)| {
+            Ok((*header, RangeResult { kvs: result.kvs.drain(..FIRST_PIECE_KEYS).collect(), ..RangeResult::default() }))
+        });
+        futures::stream::iter(first.into_iter().chain([piece]))
+    });
+    let pieces = Box::pin(pieces.peekable());
     // Only the last piece has a header, so each waits until it is known whether another follows.
     let replies = futures::stream::unfold((service, pieces), |(service, mut pieces)| async move {
         let piece = pieces.next().await?;

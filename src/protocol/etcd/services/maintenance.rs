@@ -13,8 +13,9 @@ use crate::protocol::etcd::proto::{self, alarm_request::AlarmAction};
 use crate::protocol::etcd::status::{Code, Status};
 use crate::serve::unix_seconds;
 
-/// The most backup in one message: well under the 4 MiB that gRPC clients accept by default.
-const SNAPSHOT_BLOB_BYTES_MAX: usize = 1 << 20;
+/// JSON leaves out a 0, and scripts that were written for etcd divide by the size, or expect the field.
+const SIZE_BYTES_MIN: u64 = 4096;
+const HASH_MIN: u32 = 1;
 
 pub fn status(_: Bytes) -> Result<Request, Status> {
     Ok(Request::Status)
@@ -29,8 +30,8 @@ pub fn reported(answer: Answer<'_>) -> Result<Chunk, Status> {
         header: header(answer.reply.header),
         version: ETCD_VERSION.into(),
         storage_version: ETCD_VERSION.into(),
-        db_size: signed(status.size_bytes),
-        db_size_in_use: signed(status.size_bytes),
+        db_size: signed(status.size_bytes.max(SIZE_BYTES_MIN)),
+        db_size_in_use: signed(status.size_bytes.max(SIZE_BYTES_MIN)),
         db_size_quota: signed(status.quota_bytes),
         leader: status.primary.unwrap_or_default().0,
         raft_term: answer.reply.header.term.0,
@@ -76,15 +77,11 @@ pub async fn alarm(session: Session, message: Bytes) -> Result<Chunk, Status> {
     Ok(Chunk::small(&proto::AlarmResponse { header: header(reply.header), alarms: alarms.collect() }))
 }
 
-pub fn hash(message: Bytes) -> Result<Request, Status> {
-    Ok(Request::Hash { revision: Revision(proto::HashKvRequest::decode(message)?.revision) })
-}
-
-pub fn hashed(answer: Answer<'_>) -> Result<Chunk, Status> {
-    let Response::Hash(hash) = answer.reply.response else { return Err(MISMATCH) };
+pub async fn hash(Session { service, caller }: Session, message: Bytes) -> Result<Chunk, Status> {
+    let hash = service.hash_state(&caller, Revision(proto::HashKvRequest::decode(message)?.revision)).await?;
     Ok(Chunk::small(&proto::HashResponse {
-        header: header(answer.reply.header),
-        hash: hash.hash,
+        header: header(service.node().header()),
+        hash: hash.hash.max(HASH_MIN),
         compact_revision: if hash.compact_revision == Revision(0) { -1 } else { hash.compact_revision.0 },
         hash_revision: hash.revision.0,
     }))
@@ -98,23 +95,14 @@ pub fn hashed_present(answer: Answer<'_>) -> Result<Chunk, Status> {
     let Response::Hash(hash) = answer.reply.response else { return Err(MISMATCH) };
     Ok(Chunk::small(&proto::HashResponse {
         header: header(answer.reply.header),
-        hash: hash.hash,
+        hash: hash.hash.max(HASH_MIN),
         ..Default::default()
     }))
 }
 
 pub fn snapshot(session: Session, _: Bytes) -> Result<Replies, Status> {
-    let messages = session.service.backup(session.caller, false).flat_map(|piece| {
-        let message = |blob| proto::SnapshotResponse { blob, version: ETCD_VERSION.into(), ..Default::default() };
-        futures::stream::iter(match piece {
-            Ok(piece) => piece
-                .chunks(SNAPSHOT_BLOB_BYTES_MAX)
-                .map(|blob| Ok(Chunk::small(&message(piece.slice_ref(blob)))))
-                .collect(),
-            Err(error) => vec![Err(error.into())],
-        })
-    });
-    Ok(messages.boxed_local())
+    let message = |blob| proto::SnapshotResponse { blob, version: ETCD_VERSION.into(), ..Default::default() };
+    Ok(session.service.etcd_snapshot(session.caller).map(move |piece| Ok(Chunk::small(&message(piece?)))).boxed_local())
 }
 
 pub fn move_primary(message: Bytes) -> Result<Request, Status> {
