@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         "names", nargs="*", default=["all"], metavar="NAME", help="rows, groups, quick, all (the default) or everything"
     )
     add("--skip", action="append", default=[], metavar="NAME", help="leave out a row or a group")
-    add("--duration", type=positive, default=2.0, metavar="SECONDS", help="of one run (default 2)")
+    add("--duration", type=positive, default=5.0, metavar="SECONDS", help="of one run (default 5)")
     add("--runs", type=int, choices=range(1, 100), default=3, metavar="N", help="for each median (default 3)")
     add(
         "--slow-runs",

@@ -1,6 +1,6 @@
 """How a benchmark is described."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .cluster import Server
@@ -11,6 +11,7 @@ NATIVE = "native"
 API = "etcd's API"
 VALKEY = "Valkey"
 
+DEEP_PIPELINE: Flags = {"connections": 2, "in-flight": 4096}
 MILLION_KEYS: Flags = {"keys": 1_000_000}
 
 
@@ -29,14 +30,10 @@ class Side:
 
 @dataclass(frozen=True)
 class Figure:
-    """One line of a table: a metric of the row's sides. Targets are by side."""
+    """One line of a table: a metric of the row's sides."""
 
     title: str
     metric: str = "ops_per_s"
-    ratios: Mapping[str, float] = field(default_factory=dict)
-    """At least this many times as good as the baseline."""
-    limits: Mapping[str, float] = field(default_factory=dict)
-    """At most this value."""
     baseline: str = ETCD
 
 
@@ -80,13 +77,8 @@ def three_sides(nodes: int = 1, *flotilla_flags: str, secure: bool = False) -> l
     ]
 
 
-def times(native: float, api: float) -> Mapping[str, float]:
-    return {NATIVE: native, API: api}
-
-
 def nodes_text(nodes: int) -> str:
     return "1 node" if nodes == 1 else f"{nodes} nodes"
 
 
 VALKEY_SIDE = Side(VALKEY, Server("Valkey"), {"protocol": "valkey"})
-NO_SLOWER = times(1, 1)

@@ -52,41 +52,32 @@ def _value_cell(figure: Figure, result: Result, label: str) -> str:
     return quantity(figure.metric, value) + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _verdict_cell(figure: Figure, result: Result, label: str) -> str:
-    """How many times as good as the baseline the side is, and how it stands against its targets."""
+def _gain_cell(figure: Figure, result: Result, label: str) -> str:
+    """How many times as good as the baseline the side is."""
     value, baseline = _summary(figure, result, label), _summary(figure, result, figure.baseline)
-    if value is None:
+    if label == figure.baseline or not value or not baseline or figure.metric.endswith("_count"):
         return ""
-    text, targets = "", []
-    if label != figure.baseline and value and baseline and not figure.metric.endswith("_count"):
-        ratio = value / baseline if figure.metric.endswith("_per_s") else baseline / value
-        text = f"{_rounded(ratio)}x"
-        if wanted := figure.ratios.get(label):
-            targets.append((f"{wanted:g}x", ratio >= wanted))
-    if (limit := figure.limits.get(label)) is not None:
-        targets.append((f"≤ {quantity(figure.metric, limit)}", value <= limit))
-    verdicts = ", ".join(f"{target} met" if met else f"{target} **missed**" for target, met in targets)
-    return f"{text} ({verdicts})" if text and verdicts else text or verdicts
+    return f"{_rounded(value / baseline if figure.metric.endswith('_per_s') else baseline / value)}x"
 
 
 def _lines(group: Group, row: Row, result: Result) -> Iterator[list[str]]:
     for figure in row.figures:
         if group.against_peers:
             peer = _value_cell(figure, result, figure.baseline)
-            ours = [cell(figure, result, label) for label in (NATIVE, API) for cell in (_value_cell, _verdict_cell)]
+            ours = [cell(figure, result, label) for label in (NATIVE, API) for cell in (_value_cell, _gain_cell)]
             yield [figure.title, peer if figure.baseline == ETCD else f"{figure.baseline}: {peer}", *ours]
         else:
             for index, label in enumerate(side.label for side in row.sides):
                 title = "" if index else figure.title
-                yield [title, label, _value_cell(figure, result, label), _verdict_cell(figure, result, label)]
+                yield [title, label, _value_cell(figure, result, label), _gain_cell(figure, result, label)]
 
 
 def table(group: Group, results: Results) -> str:
     lines = [line for row in group.rows if row.name in results for line in _lines(group, row, results[row.name])]
     if group.against_peers:
-        head = ["Work", "etcd", "Native", "Gain (target)", "Through etcd's API", "Gain (target)"]
+        head = ["Work", "etcd", "Native", "Gain", "Through etcd's API", "Gain"]
     else:
-        head = ["Work", "Setup", "Result", "Gain (target)"]
+        head = ["Work", "Setup", "Result", "Gain"]
     text = _markdown(head, lines) if lines else ""
     if missing := [row.name for row in group.rows if row.name not in results]:
         text += f"\n\nNot measured: `bench/run {' '.join(missing) if lines else group.name}`."

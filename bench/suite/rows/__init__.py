@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from ..row import Group, Row
 from .failover import FAILOVER
 from .features import CROSS_CHECK, FEATURES, SHARDING
+from .headline import HEADLINE
 from .heavy import FULL_STORE, LARGE, SOAK
 from .latency import CURVES
 from .overload import OVERLOAD
-from .targets import TARGETS
 from .upkeep import UPKEEP
 from .wide import WIDE
 
 GROUPS: Sequence[Group] = [
-    TARGETS,
+    HEADLINE,
     UPKEEP,
     FAILOVER,
     OVERLOAD,

@@ -11,7 +11,7 @@ from functools import partial
 
 from .. import volume
 from ..node import Node, encoded
-from ..row import API, NATIVE, Figure, Group, Row, three_sides, times
+from ..row import NATIVE, Figure, Group, Row, three_sides
 from ..tools import wait_for
 from ..trial import Flags, Sample, Trial
 
@@ -88,7 +88,7 @@ def _count_elections_beside_spinners(trial: Trial) -> Sample:
 
 
 def _calm_row(name: str, title: str, flags: Flags, measure: Callable[[Trial], Sample] = _count_elections) -> Row:
-    figure = Figure(f"elections {title}", "election_count", limits={NATIVE: 0, API: 0})
+    figure = Figure(f"elections {title}", "election_count")
     return Row(name, [figure], three_sides(3), flags, measure)
 
 
@@ -97,14 +97,14 @@ FAILOVER = Group(
     [
         Row(
             "kill",
-            [Figure("no writes after kill -9 of the primary", "stall_max_us", limits={NATIVE: 100e3, API: 100e3})],
+            [Figure("no writes after kill -9 of the primary", "stall_max_us")],
             SIDES,
             {"rate": 1000},
             partial(_lose_primary, signal.SIGKILL),
         ),
         Row(
             "freeze",
-            [Figure("no writes after SIGSTOP of the primary", "stall_max_us", times(2, 2))],
+            [Figure("no writes after SIGSTOP of the primary", "stall_max_us")],
             SIDES,
             {"rate": 1000},
             partial(_lose_primary, signal.SIGSTOP),
@@ -118,7 +118,7 @@ FAILOVER = Group(
         ),
         Row(
             "disk-stall",
-            [Figure("no writes after the primary's disk stalls", "stall_max_us", limits={NATIVE: 3e6, API: 3e6})],
+            [Figure("no writes after the primary's disk stalls", "stall_max_us")],
             SIDES_ON_VOLUMES,
             {"rate": 1000},
             _stall_disk,

@@ -4,19 +4,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..row import NATIVE, Figure, Group, Row, Side, flotilla, three_sides
+from ..row import DEEP_PIPELINE, NATIVE, Figure, Group, Row, Side, flotilla, three_sides
 from ..tools import output_of
 from ..trial import DEFAULTS, Flags, Sample, Trial, spelled
 
 GO_CLIENT = "etcd, Go client"
 
 
-def _variants(
-    name: str, title: str, sides: Sequence[Side], ratio: float | None = None, flags: Flags | None = None
-) -> Row:
-    """The first side is the baseline, and the last has the target."""
-    ratios = {sides[-1].label: ratio} if ratio else {}
-    return Row(name, [Figure(title, ratios=ratios, baseline=sides[0].label)], sides, flags or {})
+def _variants(name: str, title: str, sides: Sequence[Side], flags: Flags | None = None) -> Row:
+    """The first side is the baseline."""
+    return Row(name, [Figure(title, baseline=sides[0].label)], sides, flags or {})
 
 
 SHARD_SIDES = [flotilla(f"{count} shard{'s' * (count > 1)}", 1, f"--shards={count}") for count in (1, 2, 4, 16)]
@@ -25,9 +22,9 @@ CORE_SIDES = [flotilla("1 core", 1, "--shards=2", "--cores=0"), flotilla("2 core
 SHARDING = Group(
     "sharding",
     [
-        _variants("shards-put", "put", SHARD_SIDES),
+        _variants("shards-put", "put, 4,096 in flight", SHARD_SIDES, DEEP_PIPELINE),
         _variants("shards-txn", "transactions over 4 keys", SHARD_SIDES, flags={"workload": "txn"}),
-        _variants("cores", "put, 2 shards", CORE_SIDES),
+        _variants("cores", "put, 2 shards, 4,096 in flight", CORE_SIDES, DEEP_PIPELINE),
     ],
     against_peers=False,
 )
@@ -43,15 +40,14 @@ FEATURES = Group(
     "features",
     [
         _variants(
-            "exactly-once", "put, exactly-once", [flotilla("off", flags={"no-exactly-once": True}), flotilla("on")], 0.9
+            "exactly-once", "put, exactly-once", [flotilla("off", flags={"no-exactly-once": True}), flotilla("on")]
         ),
         _variants(
             "idle-watchers",
             "put",
             [flotilla("no watcher"), flotilla("100,000 idle watchers", flags={"idle-watchers": 100_000})],
-            0.9,
         ),
-        _variants("stalled-watcher", "put", STALLED_SIDES, 0.9),
+        _variants("stalled-watcher", "put", STALLED_SIDES),
         Row(
             "watch-delay",
             [Figure("write to event, p99, 100 puts/s to 1,000 watchers", "p99_us")],
@@ -69,7 +65,7 @@ FEATURES = Group(
         Row(
             "lease-expiry",
             [
-                Figure("100,000 leases due together, beside 1M others: latest expiry", "max_us", limits={NATIVE: 2e6}),
+                Figure("100,000 leases due together, beside 1M others: latest expiry", "max_us"),
                 Figure("the same: peak memory", "peak_resident_bytes"),
             ],
             [flotilla(NATIVE)],

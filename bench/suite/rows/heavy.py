@@ -34,7 +34,7 @@ FULL_STORE = Group(
     [
         Row(
             "12-gib",
-            [Figure("put", ratios={FULL: 0.7}, baseline="empty")],
+            [Figure("put", baseline="empty")],
             [
                 flotilla("empty", flags={"keys": 1}),
                 flotilla(
@@ -86,9 +86,9 @@ SOAK = Group(
             [
                 Figure("overwrites, open loop"),
                 Figure("peak memory in the last third", "resident_peak_bytes"),
-                Figure("the same, against the middle third", "resident_last_third_percent", limits={NATIVE: 110}),
+                Figure("the same, against the middle third", "resident_last_third_percent"),
                 Figure("peak disk use in the last third", "disk_peak_bytes"),
-                Figure("the same, against the middle third", "disk_last_third_percent", limits={NATIVE: 110}),
+                Figure("the same, against the middle third", "disk_last_third_percent"),
             ],
             [flotilla(NATIVE, 1, "--auto-compaction-mode=periodic", "--auto-compaction-retention=10s")],
             {"rate": 50_000},

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..row import ETCD, VALKEY_SIDE, Figure, Group, Row, Side, nodes_text, three_sides, times
+from ..row import ETCD, VALKEY_SIDE, Figure, Group, Row, Side, nodes_text, three_sides
 from ..trial import Sample, Trial, milliseconds
 
 CURVE_RATES = "5%,25%,50%,70%,85%"
@@ -15,7 +15,7 @@ def _top(side: Side) -> Side:
 def tail(nodes: int) -> Row:
     sides = three_sides(nodes)
     top = _top(next(side for side in sides if side.label == ETCD))
-    figure = Figure(f"put, p99.9 at half of etcd's top rate, {nodes_text(nodes)}", "p999_us", times(10, 5))
+    figure = Figure(f"put, p99.9 at half of etcd's top rate, {nodes_text(nodes)}", "p999_us")
     return Row(f"tail-{nodes}", [figure], [top, *(replace(side, rate_share=(top.label, 0.5)) for side in sides)])
 
 

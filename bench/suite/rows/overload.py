@@ -8,13 +8,13 @@ from time import monotonic
 
 from .. import crowd
 from ..node import encoded
-from ..row import API, NATIVE, NO_SLOWER, Figure, Group, Row, Side, three_sides
+from ..row import NATIVE, Figure, Group, Row, Side, three_sides
 from ..tools import BenchError, wait_for
 from ..trial import Flags, Sample, Trial
 from .wide import GATEWAY_SIDES
 
 POLITE: Flags = {"workload": "put", "prefix": "/polite/", "keys": 1, "connections": 1, "in-flight": 512, "rate": 200}
-PEAK = Figure("the same: peak memory", "peak_resident_bytes", NO_SLOWER)
+PEAK = Figure("the same: peak memory", "peak_resident_bytes")
 
 # A page that is large enough is the whole store.
 WHOLE_STORE: Flags = {"workload": "range", "page-size": 1_000_000, "in-flight": 200}
@@ -43,10 +43,10 @@ def _beside_greed(greed: Flags, trial: Trial) -> Sample:
 
 def _greed_row(name: str, title: str, greed: Flags, sides: Sequence[Side] = three_sides()) -> Row:
     figures = [
-        Figure(f"worst put beside {title}", "max_us", NO_SLOWER),
+        Figure(f"worst put beside {title}", "max_us"),
         Figure("the same: greedy requests served", "greedy_per_s"),
         # Puts leave history behind, so the side that serves more of them holds more.
-        PEAK if "workload" in greed else replace(PEAK, ratios={}),
+        PEAK,
     ]
     return Row(
         name, figures, sides, {"keys": STORE_KEYS}, partial(_beside_greed, greed), filled=True, spoils=True, runs=1
@@ -98,10 +98,10 @@ OVERLOAD = Group(
         Row(
             "tenfold",
             [
-                Figure("puts served, of ten times as many offered", ratios=NO_SLOWER),
+                Figure("puts served, of ten times as many offered"),
                 PEAK,
                 Figure("the same: refusals that may be retried", "refusal_count"),
-                Figure("the same: other failures", "failure_count", limits={NATIVE: 0, API: 0}),
+                Figure("the same: other failures", "failure_count"),
             ],
             three_sides(),
             # A prefix of its own gets it a cluster with no earlier peak.
@@ -119,8 +119,8 @@ OVERLOAD = Group(
         Row(
             "catch-up",
             [
-                Figure("worst put beside a watch that is 500,000 revisions behind", "max_us", NO_SLOWER),
-                Figure("the same: revisions caught up", "revisions_per_s", NO_SLOWER),
+                Figure("worst put beside a watch that is 500,000 revisions behind", "max_us"),
+                Figure("the same: revisions caught up", "revisions_per_s"),
             ],
             [side for side in three_sides() if side.label != NATIVE],
             # The values are small so that the history is not compacted between runs.

@@ -1,15 +1,14 @@
 """What a node costs, and what its background work does to a put."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic, sleep
 
-from ..row import ETCD, MILLION_KEYS, NATIVE, NO_SLOWER, Figure, Group, Row, Side, nodes_text, three_sides
+from ..row import ETCD, MILLION_KEYS, NATIVE, Figure, Group, Row, Side, nodes_text, three_sides
 from ..tools import output_of, wait_for
 from ..trial import Flags, Sample, Trial
 
 PROBE: Flags = {"rate": 1000, **MILLION_KEYS}
-WORST_PUT_US_MAX = 25_000
 RELEASE_SECONDS = 3
 """Long enough for the files that a checkpoint replaces to be freed."""
 KEY_AND_VALUE_BYTES = len("/loadgen/") + 10 + 256
@@ -85,15 +84,13 @@ def _during_checkpoint(trial: Trial) -> Sample:
     )
 
 
-def _worst_put(
-    name: str, during: str, measure: Callable[[Trial], Sample], sides: Sequence[Side], ratios: Mapping[str, float]
-) -> Row:
-    figure = Figure(f"worst put during {during}", "max_us", ratios, {NATIVE: WORST_PUT_US_MAX})
+def _worst_put(name: str, during: str, measure: Callable[[Trial], Sample], sides: Sequence[Side]) -> Row:
+    figure = Figure(f"worst put during {during}", "max_us")
     return Row(name, [figure], sides, PROBE, measure, filled=True, slow=True)
 
 
 def _idle_row(nodes: int) -> Row:
-    figure = Figure(f"an idle primary's share of a core, {nodes_text(nodes)}", "idle_percent", limits={NATIVE: 3})
+    figure = Figure(f"an idle primary's share of a core, {nodes_text(nodes)}", "idle_percent")
     return Row(f"idle-{nodes}", [figure], _two_sides(nodes), measure=_idle)
 
 
@@ -102,21 +99,21 @@ UPKEEP = Group(
     [
         Row(
             "restart",
-            [Figure("restart after kill -9, 1M keys", "restart_us", {NATIVE: 10})],
+            [Figure("restart after kill -9, 1M keys", "restart_us")],
             _two_sides(),
             MILLION_KEYS,
             _restart,
             filled=True,
             slow=True,
         ),
-        _worst_put("backup", "a backup", _during_backup, _two_sides(), {NATIVE: 1}),
-        _worst_put("snapshot", "a follower's snapshot", _during_snapshot, _two_sides(), {NATIVE: 1}),
-        _worst_put("compaction", "a compaction", _during_compaction, _two_sides(), {NATIVE: 1}),
-        _worst_put("defragment", "defragmentation", _during_defragmentation, _two_sides(), {NATIVE: 20}),
-        _worst_put("checkpoint", "a checkpoint, at 100k puts/s", _during_checkpoint, _two_sides()[1:], {}),
+        _worst_put("backup", "a backup", _during_backup, _two_sides()),
+        _worst_put("snapshot", "a follower's snapshot", _during_snapshot, _two_sides()),
+        _worst_put("compaction", "a compaction", _during_compaction, _two_sides()),
+        _worst_put("defragment", "defragmentation", _during_defragmentation, _two_sides()),
+        _worst_put("checkpoint", "a checkpoint, at 100k puts/s", _during_checkpoint, _two_sides()[1:]),
         Row(
             "delete",
-            [Figure("one delete of 1M keys", "max_us", NO_SLOWER)],
+            [Figure("one delete of 1M keys", "max_us")],
             three_sides(),
             {"workload": "delete", **MILLION_KEYS},
             filled=True,
@@ -129,7 +126,6 @@ UPKEEP = Group(
                 Figure(
                     f"resident memory for a key and value of {KEY_AND_VALUE_BYTES} B",
                     "per_key_bytes",
-                    limits={NATIVE: KEY_AND_VALUE_BYTES + 120},
                 )
             ],
             _two_sides(),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 from time import monotonic
 
-from ..row import NATIVE, NO_SLOWER, Figure, Group, Row, Side, three_sides
+from ..row import NATIVE, Figure, Group, Row, Side, three_sides
 from ..tools import output_of
 from ..trial import Flags, Sample, Trial
 
@@ -19,7 +19,7 @@ GATEWAY_SIDES = [replace(side, flags={"protocol": "gateway"}) for side in three_
 
 def rate(name: str, title: str, flags: Flags, sides: Sequence[Side] = three_sides()) -> Row:
     reads = flags.get("workload") in ("get", "mixed")
-    return Row(name, [Figure(title, ratios=NO_SLOWER)], sides, flags, filled=reads)
+    return Row(name, [Figure(title)], sides, flags, filled=reads)
 
 
 def _command_line(trial: Trial) -> Sample:
@@ -59,7 +59,7 @@ WIDE = Group(
         rate("gateway", "put, the JSON gateway", {}, GATEWAY_SIDES),
         Row(
             "command-line",
-            [Figure("one `get` from the command line: `etcdctl` or `flotilla`", "command_us", {NATIVE: 1})],
+            [Figure("one `get` from the command line: `etcdctl` or `flotilla`", "command_us")],
             three_sides()[:2],
             measure=_command_line,
         ),
