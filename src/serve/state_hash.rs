@@ -3,7 +3,7 @@
 use super::Service;
 use super::backup::yield_once;
 use crate::api::{Error, ReplicaHash, Revision};
-use crate::engine::mvcc::{Hasher, Partition, Replica};
+use crate::engine::mvcc::{Budget, Hasher, Partition, Replica};
 use crate::engine::types::{Caller, ShardSet};
 
 const STEP_KEYS: usize = 1024;
@@ -28,7 +28,11 @@ impl Service {
                 node.inspect(shard, &mut |partition: &Partition| {
                     // A snapshot may have replaced the shard with one that lacks the history.
                     let is_kept = partition.discarded().max(compact_revision) <= revision;
-                    outcome = if is_kept { Ok(hasher.step(partition, STEP_KEYS)) } else { Err(Error::Compacted) };
+                    outcome = if is_kept {
+                        Ok(hasher.step(partition, &mut Budget::of_keys(STEP_KEYS)))
+                    } else {
+                        Err(Error::Compacted)
+                    };
                 });
             }
             sum = sum.wrapping_add(outcome?.unwrap_or_default());
