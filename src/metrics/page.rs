@@ -126,7 +126,7 @@ impl Page {
             let values = shards.iter().map(|(status, counters)| value(status, counters));
             self.add(name, help, ["shard"], values.enumerate().map(|(index, value)| ([index.to_string()], value)));
         };
-        add("flotilla_shard_records_total", "Records logged.", |status, _| status.records_total as f64);
+        add("flotilla_shard_records_total", "Writes logged.", |status, _| status.records_total as f64);
         add("flotilla_shard_batches_total", "Log entries that held records.", |status, _| status.batches_total as f64);
         add("flotilla_shard_keys", "Keys in the shard.", |status, _| status.keys as f64);
         add("flotilla_shard_memory_bytes", "The memory that its data takes.", |status, _| status.size_bytes as f64);

@@ -30,6 +30,7 @@ use foldhash::HashMap;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use slab::Slab;
+use smallvec::SmallVec;
 
 pub use claims::{Claim, is_bulky};
 pub use limits::{HttpAccess, Permit, ServeLimits, TAB_STEP_BYTES, Tab};
@@ -43,16 +44,16 @@ use self::hasher::Hasher;
 use self::limits::{Budget, Tabs};
 use self::offload::{Commissions, OffloadThread};
 use self::passwords::has_password_work;
-use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of};
+use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of, ticket_of};
 use self::stopping::Stopping;
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome, Request};
 use crate::engine::mvcc::Replica;
-use crate::engine::node::{Answer, Call, ClientId, Core, Node, Output, RUN_KEYS_MAX, Ticket};
+use crate::engine::node::{Answer, Call, ClientId, Core, Node, Output, PutBatch, RUN_KEYS_MAX, Ticket};
 use crate::engine::types::Moment;
 use crate::engine::watch::Hub;
-use crate::metrics::{Load, Metrics};
+use crate::metrics::{Load, Metrics, Operation};
 
 const SCRAPE_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -163,6 +164,24 @@ impl Service {
         } else {
             self.submit_to_engine(call, sink, tag);
         }
+    }
+
+    /// Submits the puts whole, each with its tag, and says true. If the engine can't take them so, nothing is done.
+    pub fn submit_puts(&self, batch: PutBatch, sink: &Rc<dyn ReplySink>, tags: impl Iterator<Item = u64>) -> bool {
+        self.run_arrived();
+        let (now, mut pending) = (self.now(), self.pending.borrow_mut());
+        let label = Label::new(Operation::Put, batch.puts.iter().next().map_or(&[], |(key, _)| key));
+        let entry = pending.vacant_entry();
+        if !self.core.borrow_mut().submit_puts(now, ticket_of(self.scheduler.client(), entry.key(), 0), batch) {
+            return false;
+        }
+        let tags: SmallVec<_> = tags.collect();
+        let operations = SmallVec::from_elem(Operation::Put, tags.len());
+        entry.insert(Submitted { sink: sink.clone(), unanswered: tags.len(), tags, operations, since: now, label });
+        self.was_called.set(true);
+        self.scheduler.note_requests(now);
+        self.wake_driver();
+        true
     }
 
     /// Submits before it is polled. Dropping the future only discards the answer.
@@ -400,6 +419,7 @@ impl Service {
         for output in outputs.drain(..) {
             match output {
                 Output::Replies(answers) => self.answer(now, answers),
+                Output::PutReplies(answers) => self.answer(now, answers.iter().collect()),
                 output => act(output),
             }
         }

@@ -67,12 +67,17 @@ impl Submitted {
         self.operations.push(Operation::of(request));
         self.tags.push(tag);
         self.unanswered += 1;
-        Ticket::new(client, (key << PLACE_BITS | (self.tags.len() - 1)) as u32)
+        ticket_of(client, key, self.tags.len() - 1)
     }
 
     pub fn offer<'a>(&'a self, answers: &'a [Answer]) -> usize {
         self.sink.deliver_together(Answers { answers, tags: &self.tags })
     }
+}
+
+#[inline]
+pub(super) fn ticket_of(client: ClientId, batch: usize, place: usize) -> Ticket {
+    Ticket::new(client, (batch << PLACE_BITS | place) as u32)
 }
 
 #[inline]
@@ -102,10 +107,14 @@ impl Label {
             Request::Kv(Op::Txn(txn)) => txn.compare.first().map_or(&[], |compare| &compare.span.key),
             _ => &[],
         };
+        Self::new(Operation::of(request), key)
+    }
+
+    pub fn new(operation: Operation, key: &[u8]) -> Self {
         let length = key.len().min(KEY_PREFIX_BYTES);
         let mut key_prefix = [0; KEY_PREFIX_BYTES];
         key_prefix[..length].copy_from_slice(&key[..length]);
-        Self { kind: Operation::of(request).label(), key_prefix, key_prefix_bytes: length as u8 }
+        Self { kind: operation.label(), key_prefix, key_prefix_bytes: length as u8 }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Plain puts and gets, and their answers, in columns: one FlatBuffer is built and verified for many calls.
 
+use bytes::Bytes;
 use flatbuffers::Vector;
 
 use super::codec::{encode_bytes, put_built};
@@ -222,29 +223,49 @@ fn ensure(is_sound: bool) -> Result<(), Error> {
     if is_sound { Ok(()) } else { Err(Error::Malformed) }
 }
 
-impl<'a> Frame<'a> {
-    /// The calls of a [`Kind::BATCH`], each with its id. Keys and values are uncopied. It is checked whole first.
-    pub fn batch(&self, calls_max: usize) -> Result<impl Iterator<Item = (u64, Invocation)> + use<'a>, Error> {
-        let batch = self.verify::<schema::Batch<'_>>()?;
-        let (ids, ops, calls) =
-            (batch.ids().unwrap_or_default(), batch.ops().unwrap_or_default(), batch.calls().unwrap_or_default());
-        let (key_lengths, value_lengths) =
-            (batch.key_lengths().unwrap_or_default(), batch.value_lengths().unwrap_or_default());
-        let (mut data, backing) = (batch.data().map_or(&[][..], |data| data.bytes()), self.backing);
-        ensure([ops.len(), calls.len(), key_lengths.len(), value_lengths.len()] == [ids.len(); 4])?;
-        ensure(ids.len() <= calls_max && total(key_lengths) + total(value_lengths) == data.len() as u64)?;
-        ensure(ops.iter().zip(value_lengths).all(|(op, length)| match op {
-            BatchOp::Put => true,
-            BatchOp::Get | BatchOp::SerializableGet => length == 0,
-            _ => false,
-        }))?;
-        let (session, done_below) = (batch.session(), batch.done_below());
-        Ok((0..ids.len()).map(move |at| {
-            let mut take =
-                |length: u32| backing.slice_ref(data.split_off(..length as usize).expect("the lengths add up"));
-            let key = take(key_lengths.get(at));
+/// A [`Kind::BATCH`] whose columns agree.
+pub struct BatchReader<'a> {
+    ids: Vector<'a, u64>,
+    ops: Vector<'a, BatchOp>,
+    key_lengths: Vector<'a, u32>,
+    value_lengths: Vector<'a, u32>,
+    calls: Vector<'a, u64>,
+    data: Bytes,
+    session: u64,
+    done_below: u64,
+}
+
+impl BatchReader<'_> {
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.ids.iter()
+    }
+
+    /// The batch as it stands, if it holds only puts, and either none has a call number or those ascend.
+    pub fn as_puts(&self) -> Option<(Puts, Option<FirstAttempts>)> {
+        if self.ops.iter().any(|op| op != BatchOp::Put) {
+            return None;
+        }
+        let calls: Vec<_> = self.calls.iter().collect();
+        let attempts = match calls.first()? {
+            0 if calls.iter().all(|call| *call == 0) => None,
+            1.. if calls.is_sorted_by(|left, right| left < right) => {
+                Some(FirstAttempts { session: self.session, done_below: self.done_below, calls })
+            }
+            _ => return None,
+        };
+        let lengths = self.key_lengths.iter().zip(self.value_lengths).map(Into::into).collect();
+        Some((Puts { lengths, data: self.data.clone() }, attempts))
+    }
+
+    /// Each call, with its id. Keys and values are uncopied.
+    pub fn calls(self) -> impl Iterator<Item = (u64, Invocation)> {
+        let Self { ids, ops, key_lengths, value_lengths, calls, mut data, session, done_below } = self;
+        (0..ids.len()).map(move |at| {
+            let key = data.split_to(key_lengths.get(at) as usize);
             let op = match ops.get(at) {
-                BatchOp::Put => Op::Put(Put { key, value: take(value_lengths.get(at)), ..Put::default() }),
+                BatchOp::Put => {
+                    Op::Put(Put { key, value: data.split_to(value_lengths.get(at) as usize), ..Put::default() })
+                }
                 op => {
                     let serializable = op == BatchOp::SerializableGet;
                     Op::Range(Range { span: Span::key(key), serializable, ..Range::default() })
@@ -253,7 +274,33 @@ impl<'a> Frame<'a> {
             let once =
                 (calls.get(at) != 0).then(|| Once { session, call: calls.get(at), done_below, retry_since: None });
             (ids.get(at), Invocation { request: Request::Kv(op), once })
-        }))
+        })
+    }
+}
+
+impl<'a> Frame<'a> {
+    /// The calls of a [`Kind::BATCH`]. It is checked whole first.
+    pub fn batch(&self, calls_max: usize) -> Result<BatchReader<'a>, Error> {
+        let batch = self.verify::<schema::Batch<'_>>()?;
+        let reader = BatchReader {
+            ids: batch.ids().unwrap_or_default(),
+            ops: batch.ops().unwrap_or_default(),
+            key_lengths: batch.key_lengths().unwrap_or_default(),
+            value_lengths: batch.value_lengths().unwrap_or_default(),
+            calls: batch.calls().unwrap_or_default(),
+            data: self.backing.slice_ref(batch.data().map_or(&[], |data| data.bytes())),
+            session: batch.session(),
+            done_below: batch.done_below(),
+        };
+        let BatchReader { ids, ops, key_lengths, value_lengths, calls, .. } = reader;
+        ensure([ops.len(), calls.len(), key_lengths.len(), value_lengths.len()] == [ids.len(); 4])?;
+        ensure(ids.len() <= calls_max && total(key_lengths) + total(value_lengths) == reader.data.len() as u64)?;
+        ensure(ops.iter().zip(value_lengths).all(|(op, length)| match op {
+            BatchOp::Put => true,
+            BatchOp::Get | BatchOp::SerializableGet => length == 0,
+            _ => false,
+        }))?;
+        Ok(reader)
     }
 
     /// The answers of a [`Kind::RESULTS`], each with its id and header. It is checked whole first.
@@ -314,7 +361,8 @@ mod tests {
         let bytes_max = writer.next_body_bytes_max() - CALL_BYTES_MAX;
         writer.finish(&mut bytes);
         assert!(bytes.len() - HEADER_BYTES <= bytes_max);
-        assert_eq!(with_frame(&bytes, |frame| frame.batch(4).unwrap().collect::<Vec<_>>()), calls);
+        assert_eq!(with_frame(&bytes, |frame| frame.batch(4).unwrap().calls().collect::<Vec<_>>()), calls);
+        assert_eq!(with_frame(&bytes, |frame| frame.batch(4).unwrap().as_puts()), None);
         assert_eq!(with_frame(&bytes, |frame| frame.batch(3).err()), Some(Error::Malformed));
     }
 

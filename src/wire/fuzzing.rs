@@ -26,7 +26,7 @@ pub const REQUESTS: Target = Target {
             Kind::REQUEST => survives(frame, framed_request),
             Kind::WATCH => survives(frame, |request: &WatchRequest| framed_message(Kind::WATCH, request)),
             Kind::RANGE => survives(frame, |range: &Range| framed_message(Kind::RANGE, range)),
-            Kind::BATCH => frame.batch(usize::MAX).is_ok_and(|calls| calls.count() <= frame.body.len()),
+            Kind::BATCH => frame.batch(usize::MAX).is_ok_and(puts_are_the_calls),
             Kind::CREDIT => frame.number().is_ok(),
             _ => false,
         })
@@ -59,6 +59,17 @@ pub const REPLIES: Target = Target {
         })
     },
 };
+
+fn puts_are_the_calls(batch: BatchReader<'_>) -> bool {
+    let puts = batch.as_puts();
+    let requests: Vec<_> = batch.calls().map(|(_, call)| call.request).collect();
+    if let Some((puts, _)) = puts {
+        assert!(
+            puts.iter().map(|(key, value)| Request::Kv(Put::new(key.to_vec(), value.to_vec()).into())).eq(requests)
+        );
+    }
+    true
+}
 
 fn framed_batch(rng: &mut Rng) -> Vec<u8> {
     let mut batch = BatchWriter::default();

@@ -26,7 +26,7 @@ pub mod schema {
     include!("../../schema/generated/flotilla_generated.rs");
 }
 
-pub use batch::{BatchWriter, BatchedResult, ResultsWriter};
+pub use batch::{BatchReader, BatchWriter, BatchedResult, ResultsWriter};
 pub use call::{Info, Invocation, put_error, put_request, reply_bytes_bound};
 pub use codec::{Decode, Encode, put_message};
 pub use frame::*;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::job::Job;
-use crate::api::{self, Once, Request, Term, WatchResponse};
+use crate::api::{self, Once, Op, Request, Term, WatchResponse};
 use crate::client::Endpoint;
 use crate::wire::{self, BatchWriter, Deframer, Frame, Info, Kind, REPLY_BYTES_MAX};
 
@@ -25,8 +25,8 @@ pub(super) struct Connection {
     pub endpoint: Endpoint,
     pub is_dialled: bool,
     unwritten: Vec<u8>,
-    /// Calls that go after `unwritten`.
-    batch: BatchWriter,
+    /// Calls that go after `unwritten`: gets, and puts, which a server takes whole if they are by themselves.
+    batches: [BatchWriter; 2],
     /// It has asked for a core, and may send nothing until it is there.
     is_binding: bool,
     pub deframer: Deframer,
@@ -57,7 +57,7 @@ impl Connection {
             endpoint,
             is_dialled: false,
             unwritten,
-            batch: BatchWriter::default(),
+            batches: Default::default(),
             is_binding: shard.is_some(),
             deframer: Deframer::new(REPLY_BYTES_MAX),
             has_preface: false,
@@ -75,14 +75,14 @@ impl Connection {
     /// Where to append a frame.
     #[inline]
     pub fn output(&mut self) -> &mut Vec<u8> {
-        self.batch.finish(&mut self.unwritten);
+        self.batches.iter_mut().for_each(|batch| batch.finish(&mut self.unwritten));
         &mut self.unwritten
     }
 
     /// It is 0 only if there is nothing to write, and rises with each call.
     #[inline]
     pub fn unwritten_bytes(&self) -> usize {
-        self.unwritten.len() + self.batch.call_count()
+        self.unwritten.len() + self.batches.iter().map(BatchWriter::call_count).sum::<usize>()
     }
 
     /// False if the call needs a frame of its own.
@@ -91,10 +91,11 @@ impl Connection {
         let calls_max = self.info.as_ref().map_or(0, |info| info.batch_calls_max as usize);
         let bytes_max = BATCH_BYTES_MAX.min(self.request_bytes_max());
         let has_room = |batch: &BatchWriter| batch.call_count() < calls_max && batch.next_body_bytes_max() <= bytes_max;
-        if !has_room(&self.batch) {
-            self.output();
+        let batch = &mut self.batches[usize::from(matches!(request, Request::Kv(Op::Put(_))))];
+        if !has_room(batch) {
+            batch.finish(&mut self.unwritten);
         }
-        has_room(&self.batch) && self.batch.push(id, request, once)
+        has_room(batch) && batch.push(id, request, once)
     }
 
     /// False for what a connection is told before it has moved to its core.

@@ -74,6 +74,17 @@ impl AuthState {
         self.permit_span(self.identify(caller, unix_seconds)?, access, span)
     }
 
+    /// The check for plain puts of these keys.
+    pub fn authorize_puts<'k>(
+        &self,
+        caller: &Caller,
+        mut keys: impl Iterator<Item = &'k [u8]>,
+        unix_seconds: u64,
+    ) -> Result<(), Error> {
+        let principal = self.identify(caller, unix_seconds)?;
+        keys.try_for_each(|key| self.permit_key(principal, Access::Write, key))
+    }
+
     /// The check for the keys of a lease, of which `first_from` finds the first at or after any key. It skips over each
     /// permitted stretch, so its work is bounded by the caller's permissions, however many keys there are.
     pub fn authorize_keys<'k>(

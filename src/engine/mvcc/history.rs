@@ -9,6 +9,9 @@ use std::ops::BitXor;
 
 use super::Garbage;
 use super::budget::meter;
+use smallvec::SmallVec;
+
+use super::sorted::WARMED_KEYS;
 use crate::api::{KeyValue, Revision};
 
 /// Changes are kept in pages of this many, so that growing never copies them.
@@ -89,10 +92,10 @@ impl History {
     }
 
     /// Starts loading what [`History::push`] will read of the changes at these places.
-    pub fn warm(&self, places: impl Iterator<Item = Place> + Clone) {
+    pub fn warm(&self, places: impl Iterator<Item = Place>) {
         let leap = |place| self.get(place).map_or(FORGOTTEN, |change| follow(place, change.leap));
-        black_box(places.clone().map(leap).fold(0, BitXor::bitxor));
-        black_box(places.map(leap).map(leap).fold(0, BitXor::bitxor));
+        let leaps: SmallVec<[_; WARMED_KEYS]> = places.map(leap).collect();
+        black_box(leaps.into_iter().map(leap).fold(0, BitXor::bitxor));
     }
 
     pub fn last(&self) -> Option<&Change> {

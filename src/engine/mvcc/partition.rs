@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 use super::budget::meter;
 use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
-use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
+use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Path, Slot, Tally};
 use super::lease_index::LeaseIndex;
 use super::sorted::{WARMED_KEYS, warm, warm_values};
 use super::{Budget, Garbage, NEWEST};
-use crate::api::{KeyValue, LeaseId, Put, Revision, Span, Stamp};
+use crate::api::{KeyValue, LeaseId, Put, Puts, Revision, Span, Stamp, split_puts};
 use crate::engine::types::owned;
 
 /// What a request did to one shard. Followers repeat it without evaluating the request.
@@ -37,6 +37,8 @@ pub enum Effect {
         key: Bytes,
         lease: LeaseId,
     },
+    /// Each put has a revision to itself, and the last has the record's. Only in format 2.
+    Puts(Puts),
 }
 
 impl Effect {
@@ -154,6 +156,10 @@ impl Partition {
                 owned(lease),
                 budget,
             ),
+            ArchivedEffect::Puts(puts) => {
+                let lengths = puts.lengths.iter().map(|lengths| lengths.map(u32::from));
+                self.puts_step(revision, puts.lengths.len(), split_puts(lengths, &puts.data), budget)
+            }
             _ => self.apply_step(revision, &owned(effect), budget),
         }
     }
@@ -174,7 +180,37 @@ impl Partition {
             }
             Effect::Delete { sub_revision, span } => self.delete_step(writer(sub_revision), span, budget),
             Effect::DeleteLeased { lease } => self.delete_leased_step(writer(&0), *lease, budget),
+            Effect::Puts(puts) => self.puts_step(revision, puts.lengths.len(), puts.iter(), budget),
         }
+    }
+
+    /// Goes on with `count` puts, which have the revisions up to `last`.
+    fn puts_step<'a>(
+        &mut self,
+        last: Revision,
+        count: usize,
+        puts: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+        budget: &mut Budget,
+    ) -> bool {
+        // Nothing else changes the partition in those revisions, so its last one tells how many are done.
+        self.assert_in_order(last);
+        let left = (last.0 - self.last_revision().max(Revision::FIRST).0).clamp(0, count as i64);
+        let mut puts = (last.0 - left + 1..).map(Revision).zip(puts.skip(count - left as usize)).peekable();
+        while puts.peek().is_some() && !budget.is_spent() {
+            let group: SmallVec<[_; WARMED_KEYS]> = puts.by_ref().take(WARMED_KEYS.min(budget.keys_left())).collect();
+            let paths = self.locate(group.iter().map(|(_, (key, _))| *key), true);
+            for ((revision, (key, value)), path) in group.into_iter().zip(paths) {
+                budget.spend(1, key.len() + value.len());
+                let writer = Writer { revision, sub_revision: 0 };
+                match self.keys.live_at(path, key) {
+                    Some(slot) => {
+                        self.ledger.overwrite(slot, next_version(writer, key, value, LeaseId::NONE, Some(&slot.kv)))
+                    }
+                    None => _ = self.put(writer, key, value, LeaseId::NONE),
+                }
+            }
+        }
+        puts.peek().is_none()
     }
 
     #[inline]
@@ -189,13 +225,19 @@ impl Partition {
 
     /// Starts loading what reading a few keys will touch, or what writing them will.
     pub fn warm<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, for_writing: bool) {
-        let slots = self.keys.guess(keys);
+        self.locate(keys, for_writing);
+    }
+
+    fn locate<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, for_writing: bool) -> SmallVec<[Path; WARMED_KEYS]> {
+        let located = self.keys.locate(&keys.collect::<SmallVec<[_; WARMED_KEYS]>>());
+        let slots = located.iter().filter_map(|(_, slot)| *slot);
         if for_writing {
-            warm(slots.iter().copied());
-            self.ledger.history.warm(slots.iter().map(|slot| slot.place()));
+            warm(slots.clone());
+            self.ledger.history.warm(slots.map(Slot::place));
         } else {
-            warm_values(slots.iter().map(|slot| &slot.kv));
+            warm_values(slots.map(|slot| &slot.kv));
         }
+        located.iter().map(|(path, _)| *path).collect()
     }
 
     fn assert_in_order(&self, revision: Revision) {

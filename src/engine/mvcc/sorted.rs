@@ -1,6 +1,6 @@
 //! The inside of one tree node: a short sorted list that is searched without following its items' pointers.
 
-use std::hint::black_box;
+use std::hint::{black_box, select_unpredictable};
 
 use smallvec::SmallVec;
 
@@ -66,6 +66,39 @@ fn strip_prefix<'k>(key: &'k [u8], prefix: &[u8]) -> Option<&'k [u8]> {
     is_same.then_some(suffix)
 }
 
+#[inline]
+pub fn is_same_key(left: &[u8], right: &[u8]) -> bool {
+    left.len() == right.len() && strip_prefix(left, right).is_some()
+}
+
+/// A binary search of a list's heads, one probe at a time, so that the cache misses of several can overlap.
+#[derive(Clone, Copy)]
+pub struct Probe<'a> {
+    heads: &'a [u64],
+    sought: u64,
+    /// This many heads are known to be below the one sought.
+    below: usize,
+}
+
+impl Probe<'_> {
+    /// Together they pass 63 heads. A list seldom has more, and those are then read one by one.
+    pub const STRIDES: [usize; 6] = [32, 16, 8, 4, 2, 1];
+
+    #[inline]
+    pub fn step(&mut self, stride: usize) {
+        let next = (self.below + stride).min(self.heads.len());
+        let is_below = self.heads.get(next.wrapping_sub(1)).is_some_and(|head| *head < self.sought);
+        self.below = select_unpredictable(is_below, next, self.below);
+    }
+
+    /// After every stride: how many heads are below the one sought, and how many equal it.
+    #[inline]
+    fn finish(self) -> (usize, usize) {
+        let below = self.below + self.heads[self.below..].iter().take_while(|head| **head < self.sought).count();
+        (below, self.heads[below..].iter().take_while(|head| **head == self.sought).count())
+    }
+}
+
 /// Starts loading the items' keys into the cache together, where using them one by one would wait for each in turn.
 pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
     black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
@@ -114,27 +147,32 @@ impl<T: Keyed> Sorted<T> {
         std::mem::take(self).items
     }
 
-    fn count_heads_below(&self, sought: u64) -> usize {
-        // Two rounds of independent loads, where a binary search would wait for one cache miss after another.
-        let group = 8 * self.heads.chunks_exact(8).filter(|group| group[7] < sought).count();
-        group + self.heads[group..].iter().take(7).filter(|&&head| head < sought).count()
+    /// Begins a search for a key that is taken to have the list's prefix.
+    #[inline]
+    pub fn probe(&self, key: &[u8]) -> Probe<'_> {
+        Probe { heads: &self.heads, sought: head(key.get(self.prefix.len()..).unwrap_or_default()), below: 0 }
     }
 
-    /// Starts loading what a search reads first.
-    pub fn warm_heads(&self) -> u64 {
-        self.heads.chunks_exact(8).fold(0, |sum, group| sum ^ group[7])
+    /// Where the probe's key is if the list holds it, found without reading any key.
+    #[inline]
+    pub fn guess(&self, probe: Probe<'_>, key: &[u8]) -> usize {
+        match probe.finish() {
+            (below, 0 | 1) => below,
+            (below, ties) => {
+                let sought = Some(fingerprint(key));
+                below
+                    + self.items[below..below + ties].iter().position(|item| item.fingerprint() == sought).unwrap_or(0)
+            }
+        }
     }
 
-    /// The item that a search for `key` is likely to end at, found without reading any item.
-    pub fn guess(&self, key: &[u8]) -> Option<&T> {
-        self.items.get(self.count_heads_below(head(key.get(self.prefix.len()..)?)))
-    }
-
-    /// As [`Sorted::count_through`] for a key that has the list's prefix, which it seldom needs to read.
-    pub fn guess_count_through(&self, key: &[u8]) -> usize {
-        let sought = head(key.get(self.prefix.len()..).unwrap_or_default());
-        let below = self.count_heads_below(sought);
-        if self.heads.get(below) == Some(&sought) { self.count_through(key) } else { below }
+    /// As [`Sorted::count_through`] for the probe's key, which it seldom needs to read.
+    #[inline]
+    pub fn guess_count_through(&self, probe: Probe<'_>, key: &[u8]) -> usize {
+        match probe.finish() {
+            (below, 0) => below,
+            _ => self.count_through(key),
+        }
     }
 
     /// As [`slice::binary_search`].
@@ -142,10 +180,13 @@ impl<T: Keyed> Sorted<T> {
         let Some(suffix) = strip_prefix(key, &self.prefix) else {
             return Err(if key < self.prefix.as_slice() { 0 } else { self.items.len() });
         };
-        let sought = head(suffix);
-        let low = self.count_heads_below(sought);
-        let ties = self.heads[low..].iter().take_while(|&&head| head == sought).count();
+        let mut probe = Probe { heads: &self.heads, sought: head(suffix), below: 0 };
+        Probe::STRIDES.into_iter().for_each(|stride| probe.step(stride));
+        let (low, ties) = probe.finish();
         let tied = &self.items[low..low + ties];
+        if matches!(tied, [only] if is_same_key(only.key(), key)) {
+            return Ok(low);
+        }
         if ties > 1 && tied[0].fingerprint().is_some() {
             let sought = Some(fingerprint(key));
             if let Some(at) = tied.iter().position(|item| item.fingerprint() == sought && item.key() == key) {

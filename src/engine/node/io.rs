@@ -3,7 +3,10 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::PeerMessage;
-use crate::api::{Member, MemberId, Once, Outcome, Request};
+use crate::api::{
+    FirstAttempts, Header, Member, MemberId, Once, OpResult, Outcome, PutResult, Puts, Reply, Request, Response,
+    Revision,
+};
 use crate::engine::storage::{DiskRequest, StorageError};
 use crate::engine::types::{Caller, ShardId};
 
@@ -24,6 +27,34 @@ impl Call {
 impl From<Request> for Call {
     fn from(request: Request) -> Self {
         Self { request, caller: Caller::Anonymous, once: None }
+    }
+}
+
+/// Plain puts that arrived in columns.
+pub struct PutBatch {
+    pub caller: Caller,
+    pub puts: Puts,
+    /// If there are any, one for each put.
+    pub attempts: Option<FirstAttempts>,
+}
+
+/// The answers to the puts of a [`PutBatch`], whose tickets and revisions are consecutive.
+#[derive(Clone, Copy, Debug)]
+pub struct PutAnswers {
+    pub(super) first: Ticket,
+    pub(super) count: usize,
+    /// Of the last.
+    pub(super) header: Header,
+}
+
+impl PutAnswers {
+    pub fn iter(self) -> impl ExactSizeIterator<Item = Answer> {
+        (0..self.count).map(move |at| {
+            let header =
+                Header { revision: Revision(self.header.revision.0 - (self.count - 1 - at) as i64), ..self.header };
+            let response = Response::Kv(OpResult::Put(PutResult::default()));
+            (Ticket(self.first.0 + at as u64), Ok(Reply { header, response }))
+        })
     }
 }
 
@@ -54,6 +85,7 @@ pub type Answer = (Ticket, Outcome);
 #[derive(Debug)]
 pub enum Output {
     Replies(Vec<Answer>),
+    PutReplies(PutAnswers),
     Send {
         to: MemberId,
         message: PeerMessage,

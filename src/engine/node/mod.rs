@@ -26,7 +26,7 @@ mod status;
 mod visibility;
 
 pub use image::{Image, found};
-pub use io::{Answer, Call, ClientId, Halt, Output, Ticket};
+pub use io::{Answer, Call, ClientId, Halt, Output, PutAnswers, PutBatch, Ticket};
 pub use message::{Lane, PeerMessage};
 pub use salvage::{Salvage, SalvageError, salvage};
 pub use settings::{AutoCompaction, Host, Identity, NodeLimits, Settings};

@@ -90,6 +90,7 @@ pub(super) struct Intake {
 
 pub(super) struct Queued {
     pub records: Vec<Record>,
+    pub write_count: usize,
     pub size_bytes: usize,
 }
 
@@ -103,11 +104,16 @@ impl Intake {
     pub fn queue(&mut self, before: Position, record: Record, limits: &NodeLimits) -> bool {
         let was_idle = self.queued.is_empty();
         if self.queued.back().is_none_or(|batch| batch.size_bytes >= limits.batch_bytes_max) {
-            self.queued.push_back(Queued { records: Vec::with_capacity(BATCH_RECORDS_EXPECTED), size_bytes: 0 });
+            self.queued.push_back(Queued {
+                records: Vec::with_capacity(BATCH_RECORDS_EXPECTED),
+                write_count: 0,
+                size_bytes: 0,
+            });
             self.bounds.push_back(before);
         }
         let (open, size_bytes) = (self.queued.back_mut().expect("a batch is open"), record.size_bytes());
         let was_small = open.size_bytes < limits.pipelined_batch_bytes_min;
+        open.write_count += record.write_count();
         open.records.push(record);
         open.size_bytes += size_bytes;
         self.backlog_bytes += size_bytes;

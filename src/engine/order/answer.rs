@@ -60,6 +60,8 @@ pub enum Answer {
     MarkedPut(Mark),
     /// The mark, little-endian, and then the result unless it is too large to keep.
     Marked(Bytes),
+    /// Only in the record of many puts: each one's call and mark, in order. They are kept as a `MarkedPut` each.
+    Puts(Vec<(u64, Mark)>),
 }
 
 impl Answer {
@@ -83,7 +85,7 @@ impl Answer {
             Self::PlainPut | Self::MarkedPut(_) => return Ok(Response::Kv(OpResult::Put(PutResult::default()))),
             Self::Encoded(bytes) => bytes,
             Self::Marked(bytes) => bytes.get(size_of::<Mark>()..).unwrap_or_default(),
-            Self::TooLargeToKeep => &[][..],
+            Self::TooLargeToKeep | Self::Puts(_) => &[][..],
         };
         decode(encoded).unwrap_or(Err(Error::ReceiptLapsed))
     }
@@ -93,12 +95,16 @@ impl Answer {
         match self {
             Self::MarkedPut(mark) => Some(*mark),
             Self::Marked(bytes) => bytes.first_chunk().map(|mark| Mark(u64::from_le_bytes(*mark))),
-            Self::PlainPut | Self::Encoded(_) | Self::TooLargeToKeep => None,
+            Self::PlainPut | Self::Encoded(_) | Self::TooLargeToKeep | Self::Puts(_) => None,
         }
     }
 
     pub fn size_bytes(&self) -> usize {
-        if let Self::Encoded(bytes) | Self::Marked(bytes) = self { bytes.len() } else { 0 }
+        match self {
+            Self::Encoded(bytes) | Self::Marked(bytes) => bytes.len(),
+            Self::Puts(puts) => size_of_val(puts.as_slice()),
+            Self::PlainPut | Self::TooLargeToKeep | Self::MarkedPut(_) => 0,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::overtaken::{ENTRY_BYTES, Overtaken};
 use super::{Answer, Mark};
-use crate::api::{Error, Once, Revision};
+use crate::api::{Error, FirstAttempts, Once, Revision};
 use crate::engine::types::Position;
 
 /// The overtaken calls take up to this fraction of what the receipts may, on top of it.
@@ -103,6 +103,17 @@ impl Receipts {
         }
     }
 
+    /// True only if [`Receipts::find`] would say of each attempt that it was never applied.
+    pub fn are_all_new(&self, FirstAttempts { session: id, calls, .. }: &FirstAttempts) -> bool {
+        let session = self.sessions.get(id);
+        let is_past = |session: &Session, first: u64| {
+            first >= session.done_below && session.calls.back().is_none_or(|last| last.call < first)
+        };
+        let has_forgotten = session.map_or(self.forgotten, |session| session.forgotten) >= Revision::FIRST;
+        session.zip(calls.first()).is_none_or(|(session, first)| is_past(session, *first))
+            && !(has_forgotten && calls.iter().any(|call| self.overtaken.may_hold(*id, *call)))
+    }
+
     /// Keeps the receipt, and forgets the longest idle sessions if all of them take more than `bytes_max`.
     pub fn keep(&mut self, position: Position, receipt: Receipt, bytes_max: usize) {
         if receipt.answer.mark().is_some_and(Mark::is_retry) {
@@ -117,12 +128,23 @@ impl Receipts {
         while let Some(done) = session.calls.pop_front_if(|kept| kept.call < session.done_below) {
             self.size_bytes -= done.size_bytes();
         }
-        let kept = Kept { call: receipt.call, position, answer: receipt.answer };
-        self.size_bytes += kept.size_bytes();
-        if session.calls.back().is_none_or(|last| last.call < kept.call) {
-            session.calls.push_back(kept);
-        } else {
-            session.calls.insert(session.calls.partition_point(|other| other.call < kept.call), kept);
+        let mut keep = |kept: Kept| {
+            self.size_bytes += kept.size_bytes();
+            if session.calls.back().is_none_or(|last| last.call < kept.call) {
+                session.calls.push_back(kept);
+            } else {
+                session.calls.insert(session.calls.partition_point(|other| other.call < kept.call), kept);
+            }
+        };
+        match receipt.answer {
+            Answer::Puts(puts) => {
+                for (later, (call, mark)) in (0..puts.len() as i64).rev().zip(puts) {
+                    let position =
+                        Position { revision: Revision(position.revision.0.saturating_sub(later)), ..position };
+                    keep(Kept { call, position, answer: Answer::MarkedPut(mark) });
+                }
+            }
+            answer => keep(Kept { call: receipt.call, position, answer }),
         }
         if self.size_bytes > bytes_max {
             self.forget_down_to(bytes_max / 2);

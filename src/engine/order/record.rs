@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::Receipt;
 use crate::engine::meta::MetaChange;
-use crate::engine::mvcc::Effect;
+use crate::engine::mvcc::{ArchivedEffect, Effect};
 use crate::engine::types::{Position, ShardSet};
 
 #[derive(Archive, Serialize)]
@@ -16,7 +16,7 @@ pub enum Command {
     Batch { frontier: Position, records: Vec<Record> },
 }
 
-/// The effects of one request on one shard.
+/// The effects on one shard of one request, or of one batch of plain puts.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Record {
     pub position: Position,
@@ -29,7 +29,19 @@ pub struct Record {
     pub receipt: Option<Receipt>,
 }
 
+impl ArchivedRecord {
+    /// As [`Record::write_count`].
+    pub fn write_count(&self) -> usize {
+        if let [ArchivedEffect::Puts(puts)] = self.effects.as_slice() { puts.lengths.len() } else { 1 }
+    }
+}
+
 impl Record {
+    /// How many requests it stands for.
+    pub fn write_count(&self) -> usize {
+        if let [Effect::Puts(puts)] = self.effects.as_slice() { puts.lengths.len() } else { 1 }
+    }
+
     pub fn new(position: Position, shards: ShardSet) -> Self {
         Self { position, shards, effects: SmallVec::new(), meta: None, receipt: None }
     }
@@ -41,6 +53,7 @@ impl Record {
             Effect::KeepValue { key, .. } => key.len(),
             Effect::Delete { span, .. } => span.key.len() + span.end.len(),
             Effect::DeleteLeased { .. } => 0,
+            Effect::Puts(puts) => size_of_val(puts.lengths.as_slice()) + puts.data.len(),
         };
         size_of::<ArchivedRecord>()
             + self

@@ -20,7 +20,7 @@ use self::replies::{Batch, IN_FLIGHT_MAX, LARGE_BYTES, Replies};
 use self::streams::{STREAMS_MAX, Streams};
 use crate::api::Error;
 use crate::engine::mvcc::Replica;
-use crate::engine::node::Call;
+use crate::engine::node::{Call, PutBatch};
 use crate::engine::types::{Caller, ShardId};
 use crate::serve::{BATCH_CALLS_MAX, Permit, ReplySink, Service, Wait};
 use crate::wire::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
@@ -283,7 +283,7 @@ impl Session {
         match frame.kind {
             Kind::REQUEST => {
                 let Invocation { request, once } = frame.decode()?;
-                replies.expect_one();
+                replies.expect(1);
                 service.submit(
                     Call { request, caller: caller.clone(), once },
                     sink.get_or_insert_with(new_sink),
@@ -291,9 +291,13 @@ impl Session {
                 );
             }
             Kind::BATCH => {
-                let (calls, sink) = (frame.batch(BATCH_CALLS_MAX)?, sink.get_or_insert_with(new_sink));
-                for (id, Invocation { request, once }) in calls {
-                    replies.expect_one();
+                let (batch, sink) = (frame.batch(BATCH_CALLS_MAX)?, sink.get_or_insert_with(new_sink));
+                replies.expect(batch.ids().len());
+                let whole = batch.as_puts().map(|(puts, attempts)| PutBatch { caller: caller.clone(), puts, attempts });
+                if whole.is_some_and(|puts| service.submit_puts(puts, sink, batch.ids())) {
+                    return Ok(());
+                }
+                for (id, Invocation { request, once }) in batch.calls() {
                     service.submit(Call { request, caller: caller.clone(), once }, sink, id);
                 }
             }

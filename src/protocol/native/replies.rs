@@ -189,8 +189,8 @@ impl Replies {
     }
 
     #[inline]
-    pub fn expect_one(&self) {
-        self.unanswered.update(|count| count + 1);
+    pub fn expect(&self, calls: usize) {
+        self.unanswered.update(|count| count + calls);
     }
 
     pub fn wake_on_delivery(&self, task: &Waker) {

@@ -99,7 +99,7 @@ impl<'a> Driver<'a> {
                         anyhow::Error::new(error).context(format!("storage failed in {store:?}")),
                     ));
                 }
-                Output::Replies(_) => unreachable!("the service delivers replies"),
+                Output::Replies(_) | Output::PutReplies(_) => unreachable!("the service delivers replies"),
             },
         );
         if has_submitted {

@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use crate::api::{
     Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Revision, SortOrder, SortTarget,
-    Span, Txn,
+    Span, Txn, shard_of_key,
 };
 
 pub fn put(key: impl Into<Bytes>, value: impl Into<Bytes>) -> Op {
@@ -83,16 +83,29 @@ impl Requests {
         self.rng.choice(&self.leases[self.leases.len().saturating_sub(3)..]).copied()
     }
 
-    fn put(&mut self, key: Bytes) -> Op {
+    fn value(&mut self) -> Vec<u8> {
         self.values += 1;
         let mut value = format!("v{}", self.values).into_bytes();
         if self.one_in(8) {
             value.extend(vec![b'.'; self.rng.usize(..=self.value_bytes_max)]);
         }
+        value
+    }
+
+    fn put(&mut self, key: Bytes) -> Op {
+        let value = self.value();
         let lease = self.lease().filter(|_| self.one_in(4));
         let ignore_lease = lease.is_none() && self.one_in(16);
         let (lease, prev_kv) = (lease.unwrap_or(LeaseId::NONE), self.rng.bool());
         Op::Put(Put { key, value: value.into(), lease, prev_kv, ignore_lease, ignore_value: false })
+    }
+
+    /// Puts with no lease or option, of keys that share a shard.
+    pub fn plain_puts(&mut self, shard_count: usize) -> Vec<Op> {
+        let keys: Vec<_> = (0..self.rng.usize(2..10)).map(|_| self.key()).collect();
+        let shard = shard_of_key(&keys[0], shard_count);
+        let keys = keys.into_iter().filter(|key| shard_of_key(key, shard_count) == shard);
+        keys.map(|key| put(key, self.value())).collect()
     }
 
     fn range(&mut self) -> Range {

@@ -75,25 +75,29 @@ impl Workload {
             28..52 => Request::Kv(self.requests.read()),
             _ => Request::Kv(self.requests.write()),
         };
-        let (call, session) = self.begin(request);
+        let (call, session) = self.begin(request, None);
         self.submit(cluster, call, session);
     }
 
-    fn begin(&mut self, request: Request) -> (Call, Option<usize>) {
+    /// A write that is to be retried goes in `session`, or in any.
+    fn begin(&mut self, request: Request, session: Option<usize>) -> (Call, Option<usize>) {
         let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
-        match is_retried.then(|| self.requests.rng.usize(..self.sessions.len())) {
+        match is_retried.then(|| session.unwrap_or_else(|| self.requests.rng.usize(..self.sessions.len()))) {
             Some(session) => (self.sessions[session].begin(request, self.requests.seen), Some(session)),
             None => (request.into(), None),
         }
     }
 
     fn submit_batch(&mut self, cluster: &mut Cluster) {
-        let begun: Vec<_> = (0..self.requests.rng.usize(2..8))
-            .map(|_| {
-                let op = if self.requests.rng.u8(..4) == 0 { self.requests.read() } else { self.requests.write() };
-                self.begin(Request::Kv(op))
-            })
-            .collect();
+        let requests = &mut self.requests;
+        let (ops, session) = if requests.rng.bool() {
+            (requests.plain_puts(cluster.setup().shards), Some(requests.rng.usize(..self.sessions.len())))
+        } else {
+            let ops = (0..requests.rng.usize(2..8))
+                .map(|_| if requests.one_in(4) { requests.read() } else { requests.write() });
+            (ops.collect(), None)
+        };
+        let begun: Vec<_> = ops.into_iter().map(|op| self.begin(Request::Kv(op), session)).collect();
         let (place, calls) = (self.place(cluster), begun.iter().map(|(call, _)| call.clone()).collect());
         let tickets = cluster.submit_together(ClientId::default(), place, calls);
         self.unanswered.extend(tickets.into_iter().map(|ticket| ticket.0).zip(begun));

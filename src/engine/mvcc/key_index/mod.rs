@@ -1,17 +1,17 @@
 //! The key index: a counted B+tree of each key's newest version, which may be a deletion.
 
 mod builder;
+mod locate;
 mod walk;
 
-use std::hint::black_box;
 use std::ops::{ControlFlow, Range};
 
 pub use builder::Builder;
-use smallvec::SmallVec;
+pub use locate::Path;
 pub use walk::Direction;
 
 use super::history::{FORGOTTEN, Place};
-use super::sorted::{Keyed, Sorted, WARMED_KEYS, fingerprint, shared_length, warm};
+use super::sorted::{Keyed, Sorted, fingerprint, shared_length, warm};
 use super::{Budget, Garbage};
 use crate::api::KeyValue;
 
@@ -160,13 +160,6 @@ impl Node {
         match &self.body {
             Body::Leaf(slots) => slots.items().len(),
             Body::Branch(_, children) => children.len(),
-        }
-    }
-
-    fn warm_heads(&self) -> u64 {
-        match &self.body {
-            Body::Leaf(slots) => slots.warm_heads(),
-            Body::Branch(separators, _) => separators.warm_heads(),
         }
     }
 
@@ -341,25 +334,6 @@ impl KeyIndex {
     pub fn get(&self, key: &[u8]) -> Option<&Slot> {
         let leaf = self.leaf_of(key);
         leaf.search(key).ok().map(|at| &leaf.items()[at])
-    }
-
-    /// The slots that the keys are likely to have. Each level is read for all keys before the next, so that their cache
-    /// misses overlap.
-    pub fn guess<'a, 'k>(&'a self, keys: impl Iterator<Item = &'k [u8]>) -> SmallVec<[&'a Slot; WARMED_KEYS]> {
-        let mut reached: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| (key, &self.root)).collect();
-        while reached.first().is_some_and(|(_, node)| matches!(node.body, Body::Branch(..))) {
-            for (key, node) in &mut reached {
-                let Body::Branch(separators, children) = &node.body else {
-                    unreachable!("all leaves are at one depth")
-                };
-                *node = &children[separators.guess_count_through(key)];
-            }
-            black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.width() as u64 ^ node.live));
-            black_box(reached.iter().fold(0, |sum, (_, node)| sum ^ node.warm_heads()));
-        }
-        let guess =
-            |&(key, node): &(_, &'a Node)| if let Body::Leaf(slots) = &node.body { slots.guess(key) } else { None };
-        reached.iter().filter_map(guess).collect()
     }
 
     fn leaf_of(&self, key: &[u8]) -> &Sorted<Slot> {

@@ -10,7 +10,7 @@ use crate::engine::node::epoch::Epoch;
 use crate::engine::node::evaluate::{Evaluated, raise_no_space};
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::report::Report;
-use crate::engine::node::{Answer, Call, Output};
+use crate::engine::node::{Answer, Call, Output, PutAnswers};
 use crate::engine::types::{Moment, Seq};
 
 pub(super) struct Unacked {
@@ -22,6 +22,7 @@ pub(super) struct Unacked {
 enum Then {
     /// The clients' writes of one run.
     ReplyAll(Vec<Answer>),
+    ReplyToPuts(PutAnswers),
     Reply(Origin, Outcome),
     Linger(Origin, Outcome, Until),
     /// It wrote nothing, so a quorum must confirm it, and it is evaluated again if the epoch ends first.
@@ -74,6 +75,11 @@ impl Core {
         self.unacked.push_back(Unacked { visible_at: evaluated.visible_at, deadline, then });
     }
 
+    pub(super) fn await_frontier_for_puts(&mut self, answers: PutAnswers, visible_at: Seq) {
+        let deadline = self.now + self.node.settings.request_timeout;
+        self.unacked.push_back(Unacked { visible_at, deadline, then: Then::ReplyToPuts(answers) });
+    }
+
     /// `visible_at` is that of the last of the writes.
     pub(super) fn await_frontier_together(&mut self, answers: Vec<Answer>, visible_at: Seq, deadline: Moment) {
         if !answers.is_empty() {
@@ -96,6 +102,10 @@ impl Core {
                     self.open_calls -= answers.len();
                     self.out.outputs.push(Output::Replies(answers));
                 }
+                Then::ReplyToPuts(answers) => {
+                    self.open_calls -= answers.count;
+                    self.out.outputs.push(Output::PutReplies(answers));
+                }
                 Then::Reply(origin, outcome) => self.respond(origin, outcome),
                 Then::Linger(origin, outcome, until) => {
                     self.lingering.push(Lingering { origin, deadline, outcome, until });
@@ -113,6 +123,7 @@ impl Core {
             Then::ReplyAll(answers) => {
                 answers.into_iter().for_each(|(ticket, _)| self.respond_in_doubt(Origin::Client(ticket), error));
             }
+            Then::ReplyToPuts(answers) => self.doubt(Then::ReplyAll(answers.iter().collect()), error),
             Then::Reply(origin, _) | Then::Linger(origin, ..) | Then::Confirm(origin, ..) => {
                 self.respond_in_doubt(origin, error);
             }

@@ -10,7 +10,7 @@ use crate::engine::mvcc;
 use crate::engine::node::evaluate::{self, Evaluated, SteppedCall};
 use crate::engine::node::mail::CoordinatorEvent;
 use crate::engine::node::message::{Note, Sender};
-use crate::engine::node::{Answer, Call, Ticket};
+use crate::engine::node::{Answer, Call, PutAnswers, PutBatch, Ticket};
 use crate::engine::types::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +75,24 @@ impl Core {
         }
         self.take_calls(calls.into_iter().map(|(ticket, call)| (Origin::Client(ticket), call)));
         std::mem::take(&mut self.out.answers)
+    }
+
+    /// Takes the puts whole if it can, with tickets from `first` on. If not it does nothing, and the caller submits them
+    /// as calls.
+    pub fn submit_puts(&mut self, now: Moment, first: Ticket, batch: PutBatch) -> bool {
+        self.set_time(now);
+        let (standing, count) = (&self.seen.standing, batch.puts.lengths.len());
+        let has_room = self.open_calls + count <= self.node.settings.limits.calls_per_core_max;
+        let Some(epoch) = standing.epoch.as_ref().filter(|_| has_room && standing.draining.is_none()) else {
+            return false;
+        };
+        let setting = (&*self.node, &**epoch, self.now);
+        let Some(last) = evaluate::evaluate_puts(setting, batch, &mut self.effects, &mut self.out) else {
+            return false;
+        };
+        self.open_calls += count;
+        self.await_frontier_for_puts(PutAnswers { first, count, header: self.node.header_at(last.revision) }, last.seq);
+        true
     }
 
     pub(super) fn take_calls(&mut self, calls: impl IntoIterator<Item = (Origin, Call)>) {

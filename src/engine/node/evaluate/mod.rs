@@ -5,10 +5,12 @@ mod holding;
 mod keys;
 mod leases;
 mod lineage;
+mod puts;
 mod run;
 mod stepped;
 
 pub(super) use self::cluster::raise_no_space;
+pub(super) use self::puts::evaluate_puts;
 pub(super) use self::run::evaluate_run;
 pub(super) use self::stepped::{Progress, SteppedCall, Surroundings, needs_steps};
 use super::epoch::{Epoch, Newest};
@@ -63,11 +65,18 @@ struct Numbering<'a> {
 
 impl Numbering<'_> {
     fn take(&mut self, written: ShardSet, changes_keys: bool) -> Position {
+        self.take_run(written, Position::default().next(changes_keys))
+    }
+
+    /// Takes as many `seq`s and revisions as `count` holds, for one record in each shard.
+    fn take_run(&mut self, written: ShardSet, count: Position) -> Position {
         assert!(self.taken.is_none(), "a request takes one position");
         self.written = self.written.union(written);
         let unbounded = self.written.iter().filter(|shard| self.unbounded.contains(*shard));
-        let before = self.epoch.sequencer.take(unbounded, changes_keys);
-        self.taken.insert((before, before.next(changes_keys))).1
+        let before = self.epoch.sequencer.take_run(unbounded, count);
+        let after =
+            Position { seq: Seq(before.seq.0 + count.seq.0), revision: Revision(before.revision.0 + count.revision.0) };
+        self.taken.insert((before, after)).1
     }
 }
 
@@ -199,6 +208,10 @@ impl<'a> Evaluator<'a> {
             self.node.note_token_use(&self.policy().auth, &call.caller);
             self.authorize_leased_keys(call)?;
         }
+        self.check_backlog()
+    }
+
+    fn check_backlog(&self) -> Result<(), Error> {
         let share_bytes = self.node.settings.limits.backlog_bytes_max / self.node.shards.len();
         if self.intakes().any(|intake| intake.backlog_bytes > share_bytes) {
             return Err(Error::TooManyRequests);

@@ -96,7 +96,7 @@ impl Applier {
         }
         self.unsettled.push_back((index, records.last().map_or(Seq(0), |last| owned(&last.position.seq))));
         let counters = node.shard_counters(shard);
-        counters.records.add(records.len() as u64);
+        counters.records.add(records.iter().map(ArchivedRecord::write_count).sum::<usize>() as u64);
         counters.batches.add(1);
         true
     }

@@ -33,7 +33,7 @@ impl Bid {
 struct Proposed {
     index: LogIndex,
     last: Seq,
-    records: usize,
+    write_count: usize,
     size_bytes: usize,
 }
 
@@ -95,13 +95,13 @@ impl Shard {
         if !self.lead.as_ref().is_some_and(|lead| self.leads_in(lead.epoch.term)) {
             return;
         }
-        while let Some(Queued { records, size_bytes }) = self.take_queued() {
+        while let Some(Queued { records, write_count, size_bytes }) = self.take_queued() {
             let lead = self.lead.as_mut().expect("checked above");
-            let (last, count) = (records.last().expect("a batch has a record").position.seq, records.len());
+            let last = records.last().expect("a batch has a record").position.seq;
             let batch = Command::Batch { frontier: lead.epoch.frontier(), records };
             let data = batch.encode_onto(Vec::with_capacity(size_bytes + size_of::<rkyv::Archived<Command>>()));
             let index = self.raft.propose(data.into()).expect("checked above").index;
-            lead.uncommitted.push_back(Proposed { index, last, records: count, size_bytes });
+            lead.uncommitted.push_back(Proposed { index, last, write_count, size_bytes });
         }
     }
 
@@ -123,7 +123,7 @@ impl Shard {
         let (mut committed, mut released_bytes) = (0, 0);
         while let Some(batch) = lead.uncommitted.pop_front_if(|batch| batch.index <= commit) {
             committed += 1;
-            counters.records.add(batch.records as u64);
+            counters.records.add(batch.write_count as u64);
             counters.batches.add(1);
             self.applier.note_committed(batch.index, batch.last);
             lead.behind_frontier.push_back((batch.last, now));
@@ -142,8 +142,8 @@ impl Shard {
                 lead.epoch.sequencer.raise_bound(self.id, intake.bounds.front().copied());
                 out.has_raised_bound = true;
             }
-            let queued = intake.queued.iter().map(|batch| batch.records.len());
-            let uncommitted: usize = queued.chain(lead.uncommitted.iter().map(|batch| batch.records)).sum();
+            let queued = intake.queued.iter().map(|batch| batch.write_count);
+            let uncommitted: usize = queued.chain(lead.uncommitted.iter().map(|batch| batch.write_count)).sum();
             counters.records_uncommitted.set(uncommitted as u64);
         }
     }

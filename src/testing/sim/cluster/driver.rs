@@ -6,14 +6,30 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::machine::Executor;
 use super::{Address, Cluster, Crash, Delivery, Input};
 use crate::api::MemberId;
-use crate::engine::node::{Halt, Output, PeerMessage};
+use crate::engine::node::{Call, Halt, Output, PeerMessage, PutBatch, Ticket};
 use crate::engine::storage::DiskRequest;
 use crate::engine::types::Moment;
 use crate::testing::sim::agenda::latency;
 use crate::testing::sim::network::Route;
+use crate::wire::{BatchWriter, Deframer};
 
 /// A core that asks to be polled again this many times in a row is spinning.
 const BUSY_POLLS_MAX: u32 = 100_000;
+
+/// The calls as a native client would send them, if they are several plain puts that fit in one batch.
+fn in_columns(calls: &[(Ticket, Call)]) -> Option<PutBatch> {
+    let [(_, first), _, ..] = calls else { return None };
+    let session_of = |call: &Call| call.once.map(|once| once.session);
+    let (mut writer, mut bytes, mut deframer) = (BatchWriter::default(), Vec::new(), Deframer::new(usize::MAX));
+    for (ticket, call) in calls {
+        let is_alike = call.caller == first.caller && session_of(call) == session_of(first);
+        (is_alike && writer.push(ticket.0, &call.request, call.once)).then_some(())?;
+    }
+    writer.finish(&mut bytes);
+    deframer.push(&bytes);
+    let (puts, attempts) = deframer.next_frame()?.ok()?.batch(calls.len()).ok()?.as_puts()?;
+    Some(PutBatch { caller: first.caller.clone(), puts, attempts })
+}
 
 impl Cluster {
     pub(super) fn executor(&mut self, address: Address) -> &mut Executor {
@@ -50,7 +66,9 @@ impl Cluster {
         match input {
             Input::Poll => return self.poll(to),
             Input::Submit(calls) => {
-                let answers = executor.core.submit(clock, calls);
+                let is_taken_whole =
+                    in_columns(&calls).is_some_and(|puts| executor.core.submit_puts(clock, calls[0].0, puts));
+                let answers = if is_taken_whole { Vec::new() } else { executor.core.submit(clock, calls) };
                 if !answers.is_empty() {
                     self.observe(to.place);
                 }
@@ -119,6 +137,9 @@ impl Cluster {
             match output {
                 Output::Replies(answers) => {
                     answers.into_iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome))
+                }
+                Output::PutReplies(answers) => {
+                    answers.iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome))
                 }
                 Output::Send { to, message } => self.send(address, to, &message),
                 Output::Disk { request, .. } => self.begin_disk_request(address, request),

@@ -1,8 +1,8 @@
 //! Calls that arrive together are numbered together, and each still sees those before it.
 
-use crate::api::{Compare, Error, Once, Op, OpResult, Outcome, Put, Request, Response, Txn};
+use crate::api::{Compare, Error, Once, Op, OpResult, Outcome, Put, Request, Response, Revision, Txn};
 use crate::engine::node::{Call, ClientId};
-use crate::testing::sim::{Cluster, Setup};
+use crate::testing::sim::{Cluster, Crash, Setup};
 
 fn run_together(shards: usize, calls: Vec<Call>) -> Vec<Outcome> {
     let mut cluster = Cluster::new(Setup { shards, ..Setup::new(1) });
@@ -40,6 +40,34 @@ fn each_call_has_its_own_result_and_only_changes_take_revisions() {
     let refused = Put { ignore_value: true, ..Put::new("absent", "") };
     let calls = vec![call(Put::new("a", "1")), call(refused), call(Put::new("b", "2")), call(Put::new("a", "3"))];
     assert_eq!(revisions(&run_together(1, calls)), [Ok(2), Err(Error::KeyNotFound), Ok(3), Ok(4)]);
+}
+
+#[test]
+fn puts_in_columns_share_a_record_and_each_is_retried_by_itself_on_a_new_primary() {
+    let mut cluster = Cluster::new(Setup { shards: 1, ..Setup::new(1) });
+    let primary = cluster.wait_for_primary();
+    let attempt = |number, retry_since| {
+        let once = Some(Once { session: 7, call: number, done_below: 1, retry_since });
+        Call { once, ..call(Put::new(["a", "b", "a"][number as usize - 1], number.to_string())) }
+    };
+    let run = |cluster: &mut Cluster, place, calls| {
+        let tickets = cluster.submit_together(ClientId::default(), place, calls);
+        revisions(&tickets.into_iter().map(|ticket| cluster.wait(ticket)).collect::<Vec<_>>())
+    };
+    let seq = |cluster: &Cluster| cluster.node(primary).unwrap().served().unwrap().seq.0;
+    cluster.settle();
+    let before = seq(&cluster);
+    assert_eq!(
+        run(&mut cluster, primary, (1..=3).map(|number| attempt(number, None)).collect()),
+        [Ok(2), Ok(3), Ok(4)]
+    );
+    assert_eq!(seq(&cluster), before + 1);
+
+    cluster.crash(primary, Crash::Kill);
+    let successor = cluster.wait_for_successor(primary);
+    assert_eq!(run(&mut cluster, successor, vec![attempt(2, Some(Revision::FIRST))]), [Ok(3)]);
+    assert_eq!(run(&mut cluster, successor, vec![attempt(1, None), attempt(3, None)]), [Ok(2), Ok(4)]);
+    assert_eq!(cluster.read(successor, "a"), Ok(Some("3".into())));
 }
 
 #[test]
