@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -51,10 +52,12 @@ impl Pacer {
     }
 
     /// When the next request was due, or `None` if that is after the end.
-    pub async fn next(&self) -> Option<u64> {
-        self.due.acquire().await.ok()?.forget();
-        let due_ns = self.next_ns.get();
-        (due_ns < self.end_ns.get()).then(|| self.next_ns.replace(due_ns + self.interval_ns))
+    pub fn next(&self) -> impl Future<Output = Option<u64>> {
+        self.due.acquire().map(|permit| {
+            permit.ok()?.forget();
+            let due_ns = self.next_ns.get();
+            (due_ns < self.end_ns.get()).then(|| self.next_ns.replace(due_ns + self.interval_ns))
+        })
     }
 
     /// Wakes those who wait, to send what was due before `end_ns`, which must have passed.

@@ -113,7 +113,7 @@ impl LoadThread {
         crew.pacer = self.rate.map(pace).transpose()?;
         let crew = Rc::new(crew);
         let mut tasks = JoinSet::new();
-        for index in (0..crew.awaited.len()).take_while(|_| !self.workload.halt.is_due()) {
+        for index in (0..crew.awaited.len() as u32).take_while(|_| !self.workload.halt.is_due()) {
             let crew = Rc::clone(&crew);
             match (self.workload.mix.is_plain(), load.timeout) {
                 (true, None) => tasks.spawn_local(crew.work(Plain, index)),
@@ -206,42 +206,64 @@ impl Style for Impatient {
 }
 
 impl<C: Connection> Crew<C> {
-    async fn work(self: Rc<Self>, style: impl Style, index: usize) {
-        let mut rng = Rng::new();
-        let mut turn = index % self.connections.len();
-        let mut started_ns = now_ns();
-        while !self.local.recorder.has_ended() {
-            if let Some(pacer) = &self.pacer {
-                let Some(due_ns) = pacer.next().await else { break };
-                started_ns = due_ns;
-            }
-            let operation = self.workload.mix.pick(&mut rng);
-            self.awaited[index].set(Some(operation));
-            let outcome = style.request(&self, &self.connections[turn], operation, &mut rng, started_ns).await;
-            let ended_ns = now_ns();
-            if let Err(error) = outcome {
-                self.local.recorder.fail(operation, &error, ended_ns);
-                Box::pin(sleep(PAUSE_AFTER_ERROR)).await;
-                started_ns = now_ns();
-            } else {
-                // Events are recorded by the watchers.
-                if operation != Operation::Event {
-                    self.local.recorder.succeed(operation, started_ns, ended_ns);
+    #[expect(clippy::manual_async_fn, reason = "an async fn would keep its arguments twice")]
+    fn work(self: Rc<Self>, style: impl Style, index: u32) -> impl Future<Output = ()> {
+        async move {
+            let mut rng = Rng::new();
+            let mut turn = index % self.connections.len() as u32;
+            let mut started_ns = now_ns();
+            while !self.local.recorder.has_ended() {
+                if let Some(pacer) = &self.pacer {
+                    let Some(due_ns) = pacer.next().await else { break };
+                    started_ns = due_ns;
                 }
-                started_ns = ended_ns;
+                let operation = self.workload.mix.pick(&mut rng);
+                self.awaited[index as usize].set(Some(operation));
+                let outcome =
+                    style.request(&self, &self.connections[turn as usize], operation, &mut rng, started_ns).await;
+                let ended_ns = now_ns();
+                if let Err(error) = outcome {
+                    self.local.recorder.fail(operation, &error, ended_ns);
+                    Box::pin(sleep(PAUSE_AFTER_ERROR)).await;
+                    started_ns = now_ns();
+                } else {
+                    // Events are recorded by the watchers.
+                    if operation != Operation::Event {
+                        self.local.recorder.succeed(operation, started_ns, ended_ns);
+                    }
+                    started_ns = ended_ns;
+                }
+                turn = self.next_turn(turn, index);
             }
-            turn = self.next_turn(turn, index);
+            self.awaited[index as usize].set(None);
         }
-        self.awaited[index].set(None);
     }
 
     /// With more connections than tasks, each task visits several in turn.
     #[inline]
-    fn next_turn(&self, turn: usize, index: usize) -> usize {
-        match self.connections.len() {
-            count if count <= self.awaited.len() => turn,
-            count if turn + self.awaited.len() < count => turn + self.awaited.len(),
+    fn next_turn(&self, turn: u32, index: u32) -> u32 {
+        let task_count = self.awaited.len() as u32;
+        match self.connections.len() as u32 {
+            count if count <= task_count => turn,
+            count if turn + task_count < count => turn + task_count,
             _ => index,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::Native;
+
+    #[test]
+    fn a_native_get_or_put_has_a_small_task() {
+        /// With what tokio adds, the task then takes four cache lines.
+        const FUTURE_BYTES_MAX: usize = 152;
+        fn size_of_future<F>(_: impl Fn(Rc<Crew<Native>>) -> F) -> usize {
+            size_of::<F>()
+        }
+        let bytes = size_of_future(|crew| crew.work(Plain, 0));
+        assert!(bytes <= FUTURE_BYTES_MAX, "{bytes}");
     }
 }
