@@ -43,7 +43,7 @@ impl Cluster {
     /// For a client that follows the primary and outlasts any failover.
     pub fn client_config(&self) -> Config {
         let mut config = Config::new(self.nodes.iter().map(Node::client_url)).unwrap();
-        config.timeout = PATIENCE;
+        (config.timeout, config.credentials) = (PATIENCE, self.nodes[0].credentials.clone());
         config
     }
 

@@ -24,10 +24,13 @@ struct Ledger {
     is_over: AtomicBool,
     /// The keys that each acknowledged write changed.
     acknowledged: Mutex<BTreeMap<Revision, Vec<Bytes>>>,
+    failures: Mutex<Vec<Error>>,
 }
 
-/// It must be the only writer of a new store.
+/// It must be the only writer.
 pub struct Load {
+    /// The revision of its first write.
+    first: Revision,
     ledger: Arc<Ledger>,
     writers: Vec<JoinHandle<()>>,
 }
@@ -35,11 +38,12 @@ pub struct Load {
 impl Load {
     pub fn start(config: &Config) -> Self {
         let ledger = Arc::<Ledger>::default();
+        let before = Client::blocking(config.clone()).unwrap().execute(Range::new(Span::key("end"))).wait().unwrap();
         let writer = |seed| {
             let (client, ledger) = (Client::blocking(config.clone()).unwrap(), ledger.clone());
             std::thread::spawn(move || write_until_over(&client, &ledger, seed))
         };
-        let load = Self { writers: (0..WRITERS).map(writer).collect(), ledger };
+        let load = Self { first: before.header.revision.next(), writers: (0..WRITERS).map(writer).collect(), ledger };
         load.wait_for_progress();
         load
     }
@@ -64,14 +68,25 @@ impl Load {
         for node in &cluster.nodes {
             let client = node.client();
             assert_sum_holds(&client.list(Span::prefix("account/")).wait().unwrap());
-            let history = history(&client, last);
-            assert!(history.keys().map(|revision| revision.0).eq(2..=last.0), "{}'s revisions have a gap", node.name);
+            let history = history(&client, self.first, last);
+            assert!(
+                history.keys().map(|revision| revision.0).eq(self.first.0..=last.0),
+                "{}'s revisions have a gap",
+                node.name
+            );
             assert!(history.values().all(|keys| keys.len() == if keys[0].starts_with(b"account/") { 2 } else { 1 }));
             for (revision, keys) in self.ledger.acknowledged.lock().unwrap().iter() {
                 assert_eq!(history.get(revision), Some(keys), "{} at revision {revision}", node.name);
             }
         }
         cluster.assert_replicas_agree(last);
+    }
+
+    /// The same, and no request may have failed.
+    pub fn finish_and_check_without_failure(self, cluster: &Cluster) {
+        let ledger = self.ledger.clone();
+        self.finish_and_check(cluster);
+        assert_eq!(*ledger.failures.lock().unwrap(), []);
     }
 }
 
@@ -88,10 +103,12 @@ fn write_until_over(client: &Client, ledger: &Ledger, seed: u64) {
         let calls: Vec<_> = writes.map(|(op, keys)| (client.call(Request::Kv(op)), keys)).collect();
         let accounts = client.execute(Range { span: Span::prefix("account/"), ..Range::default() }).wait();
         accounts.iter().for_each(|accounts| assert_sum_holds(&accounts.kvs));
+        ledger.failures.lock().unwrap().extend(accounts.err());
         for (call, keys) in calls {
             match call.wait() {
                 Ok(reply) => assert_eq!(ledger.acknowledged.lock().unwrap().insert(reply.header.revision, keys), None),
-                Err(error) => assert!(!matches!(error, Error::Refused(_)), "{error}"),
+                Err(Error::Refused(error)) => panic!("{error}"),
+                Err(error) => ledger.failures.lock().unwrap().push(error),
             }
         }
         std::thread::sleep(PAUSE_BETWEEN_ROUNDS);
@@ -116,8 +133,8 @@ fn assert_sum_holds(accounts: &[KeyValue]) {
     assert_eq!(accounts.iter().map(balance).sum::<i64>(), 0, "{accounts:?}");
 }
 
-fn history(client: &Client, last: Revision) -> BTreeMap<Revision, Vec<Bytes>> {
-    let everything = WatchCreate { span: Span::all(), start_revision: Revision::FIRST, ..WatchCreate::default() };
+fn history(client: &Client, first: Revision, last: Revision) -> BTreeMap<Revision, Vec<Bytes>> {
+    let everything = WatchCreate { span: Span::all(), start_revision: first, ..WatchCreate::default() };
     let mut watch = client.watch_with(everything).wait().unwrap();
     let mut history = BTreeMap::<_, Vec<_>>::new();
     while history.last_key_value().is_none_or(|(revision, _)| *revision < last) {

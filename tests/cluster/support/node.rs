@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 
 use flotilla::api::MemberId;
-use flotilla::client::{Client, Config, Wait};
+use flotilla::client::{Client, Config, Credentials, Wait};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -29,6 +29,8 @@ pub struct Node {
     pub scheme: &'static str,
     /// They follow the name, the directory and the URLs, and so may override them.
     pub flags: Vec<String>,
+    /// What its clients log in with.
+    pub credentials: Option<Credentials>,
     directory: TempDir,
     process: Option<Child>,
 }
@@ -40,7 +42,15 @@ impl Node {
         let host =
             std::iter::repeat_with(random_host).take(100).find(|host| TcpListener::bind((*host, CLIENT_PORT)).is_ok());
         let (host, flags) = (host.expect("the port is free"), flags.iter().map(ToString::to_string).collect());
-        Self { name: name.to_owned(), host, scheme: "http", flags, directory: scratch(), process: None }
+        Self {
+            name: name.to_owned(),
+            host,
+            scheme: "http",
+            flags,
+            credentials: None,
+            directory: scratch(),
+            process: None,
+        }
     }
 
     /// A cluster of one, which serves.
@@ -152,7 +162,7 @@ impl Node {
     /// For a client that stays on this node.
     pub fn client_config(&self) -> Config {
         let mut config = Config::new([self.client_url()]).unwrap();
-        (config.follow_primary, config.timeout) = (false, PATIENCE);
+        (config.follow_primary, config.timeout, config.credentials) = (false, PATIENCE, self.credentials.clone());
         config
     }
 
