@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -76,7 +76,11 @@ impl<'a> Supervisor<'a> {
                 Ok(Report::Members(members)) => gate.list(&members)?,
                 Ok(Report::DialWanted(peer)) => {
                     let (gate, thread) = (gate.clone(), std::thread::Builder::new().name("dial".into()));
-                    thread.spawn(move || gate.dial_while_wanted(peer)).context("can't start a thread")?;
+                    if let Err(error) = thread.spawn(move || gate.dial_while_wanted(peer)) {
+                        tracing::warn!(%peer, %error, "can't start a thread to connect to a member, and will try again");
+                        std::thread::sleep(ROUND_INTERVAL);
+                        mail.report(Report::DialWanted(peer));
+                    }
                 }
                 // Recovery may be cut short at any point.
                 Ok(Report::Signal) if opening > 0 => return Ok(()),
