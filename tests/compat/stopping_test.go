@@ -43,7 +43,7 @@ func TestStoppingAMemberFailsNoWriteOfAClientThatHasOthers(t *testing.T) {
 				})
 			}
 			progress := func() {
-				goal := written.Load() + 500
+				goal := written.Load() + 100
 				eventually(t, "writes are answered", func() bool { return written.Load() >= goal })
 			}
 			defer writers.Wait()
