@@ -6,6 +6,7 @@ use flotilla::api::{
     AlarmRequest, AuthRequest, KeyValue, LeaseId, MemberRequest, Password, Put, Request, Secret, Span,
 };
 use flotilla::client::{Client, Credentials, Wait};
+use flotilla::engine::types::ShardId;
 use futures::TryStreamExt;
 
 use crate::support::snapshot::{fails, succeeds};
@@ -40,14 +41,18 @@ fn fill(cluster: &Cluster) -> LeaseId {
     ] {
         client.call(Request::Auth(request)).wait().unwrap();
     }
-    let lacks_one = |node: &Node| {
-        (0..2).any(|shard| node.metric(&format!("flotilla_shard_checkpoints_total{{shard=\"{shard}\"}}")) == 0.0)
-    };
-    wait_until("every shard has a checkpoint", || {
-        let puts = (0..8).map(|key| client.put(format!("held/{key}"), vec![key; 1 << 20]).wait().unwrap());
-        client.compact(puts.max().unwrap()).wait().unwrap();
-        !cluster.nodes.iter().any(lacks_one)
-    });
+    // One shard at a time, so that none is left with a long log to replay at every restart.
+    for shard in [0, 1] {
+        let mut keys = (0..).map(|number| format!("held/{number}"));
+        let key = keys.find(|key| ShardId::of_key(key.as_bytes(), 2) == ShardId(shard)).unwrap();
+        let checkpoints = format!("flotilla_shard_checkpoints_total{{shard=\"{shard}\"}}");
+        while cluster.nodes.iter().any(|node| node.metric(&checkpoints) == 0.0) {
+            let revision = client.put(key.clone(), vec![7; 1 << 20]).wait().unwrap();
+            assert!(revision.0 < 1000, "no checkpoint is written");
+            client.compact(revision).wait().unwrap();
+        }
+        client.compact(client.put(key, "small").wait().unwrap()).wait().unwrap();
+    }
     client.call(Request::Auth(AuthRequest::Enable)).wait().unwrap();
     lease
 }

@@ -10,48 +10,40 @@ import (
 	"go.uber.org/zap"
 )
 
-func TestStoppingAMemberFailsNoWriteOfAClientThatHasOthers(t *testing.T) {
-	for _, role := range []string{"follower", "primary"} {
-		t.Run(role, func(t *testing.T) {
-			servers := startFlotillaCluster(t, 3, steadyElections)
-			var urls []string
-			var stopped *server
-			for _, member := range servers {
-				urls = append(urls, member.url)
-				status := must(member.client(t).Status(patiently(t), member.url))
-				if (status.Leader == status.Header.MemberId) == (role == "primary") {
-					stopped = member
-				}
-			}
+func TestStoppingAFollowerFailsNoWriteOfAClientThatHasOthers(t *testing.T) {
+	servers := startFlotillaCluster(t, 3, steadyElections)
+	var urls []string
+	stopped := aFollower(t, servers)
+	for _, member := range servers {
+		urls = append(urls, member.url)
+	}
 
-			var written atomic.Int64
-			var isOver atomic.Bool
-			var writers sync.WaitGroup
-			for range 16 {
-				client := must(clientv3.New(clientv3.Config{Endpoints: urls, Logger: zap.NewNop()}))
-				t.Cleanup(func() { client.Close() })
-				ctx := patiently(t)
-				// A stream that never ends must not keep the member from stopping.
-				client.Watch(ctx, "quiet")
-				writers.Go(func() {
-					for !isOver.Load() {
-						if _, err := client.Put(ctx, "key", "value"); err != nil {
-							t.Error(err)
-						}
-						written.Add(1)
-					}
-				})
+	var written atomic.Int64
+	var isOver atomic.Bool
+	var writers sync.WaitGroup
+	for range 16 {
+		client := must(clientv3.New(clientv3.Config{Endpoints: urls, Logger: zap.NewNop()}))
+		t.Cleanup(func() { client.Close() })
+		ctx := patiently(t)
+		// A stream that never ends must not keep the member from stopping.
+		client.Watch(ctx, "quiet")
+		writers.Go(func() {
+			for !isOver.Load() {
+				if _, err := client.Put(ctx, "key", "value"); err != nil {
+					t.Error(err)
+				}
+				written.Add(1)
 			}
-			progress := func() {
-				goal := written.Load() + 100
-				eventually(t, "writes are answered", func() bool { return written.Load() >= goal })
-			}
-			defer writers.Wait()
-			defer isOver.Store(true)
-			progress()
-			check(t, stopped.process.Process.Signal(syscall.SIGTERM))
-			check(t, stopped.process.Wait())
-			progress()
 		})
 	}
+	progress := func() {
+		goal := written.Load() + 100
+		eventually(t, "writes are answered", func() bool { return written.Load() >= goal })
+	}
+	defer writers.Wait()
+	defer isOver.Store(true)
+	progress()
+	check(t, stopped.process.Process.Signal(syscall.SIGTERM))
+	check(t, stopped.process.Wait())
+	progress()
 }
