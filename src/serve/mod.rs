@@ -55,7 +55,8 @@ use crate::engine::types::Moment;
 use crate::engine::watch::Hub;
 use crate::metrics::{Load, Metrics, Operation};
 
-const SCRAPE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a scrape waits for a core to flush its counts.
+const SCRAPE_PATIENCE: Duration = Duration::from_millis(250);
 
 /// How many election timeouts without a primary end the streams that require one.
 const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
