@@ -125,13 +125,13 @@ mod tests {
             version: 1,
             ..Default::default()
         };
-        let mut file = Cursor::default();
-        let mut database = BoltWriter::new(&mut file).unwrap();
+        let mut rest = Vec::new();
+        let mut database = BoltWriter::new(&mut rest).unwrap();
         database.bucket(schema::KEYS, [(at(2), put.encode_to_vec()), (at(1002), Vec::new())]).unwrap();
         database.bucket(schema::META, [(schema::COMPACTION_BEGUN.to_vec(), at(1002))]).unwrap();
-        database.finish().unwrap();
+        let head = database.finish().unwrap();
 
-        let contents = import(Cursor::<Vec<u8>>::new(file.into_inner())).unwrap();
+        let contents = import(Cursor::new([head, rest].concat())).unwrap();
         assert_eq!((contents.revision, contents.compacted), (Revision(1002), Revision(1002)));
         assert_eq!((contents.key_count(), contents.version_count()), (1, 1));
     }
