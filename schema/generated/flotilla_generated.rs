@@ -8911,6 +8911,7 @@ impl<'a> Info<'a> {
   pub const VT_CORE: ::flatbuffers::VOffsetT = 22;
   pub const VT_CORE_COUNT: ::flatbuffers::VOffsetT = 24;
   pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 26;
+  pub const VT_TOKEN_TTL_SECONDS: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8924,6 +8925,7 @@ impl<'a> Info<'a> {
     let mut builder = InfoBuilder::new(_fbb);
     builder.add_origin(args.origin);
     builder.add_primary(args.primary);
+    builder.add_token_ttl_seconds(args.token_ttl_seconds);
     builder.add_core_count(args.core_count);
     builder.add_core(args.core);
     builder.add_batch_calls_max(args.batch_calls_max);
@@ -9031,6 +9033,14 @@ impl<'a> Info<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Info::VT_ORIGIN, Some(0)).unwrap()}
   }
+  /// A token is good for at least this long after its login. 0 if the server does not say.
+  #[inline]
+  pub fn token_ttl_seconds(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Info::VT_TOKEN_TTL_SECONDS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Info<'_> {
@@ -9051,6 +9061,7 @@ impl ::flatbuffers::Verifiable for Info<'_> {
      .visit_field::<u32>("core", Self::VT_CORE, false)?
      .visit_field::<u32>("core_count", Self::VT_CORE_COUNT, false)?
      .visit_field::<u64>("origin", Self::VT_ORIGIN, false)?
+     .visit_field::<u32>("token_ttl_seconds", Self::VT_TOKEN_TTL_SECONDS, false)?
      .finish();
     Ok(())
   }
@@ -9068,6 +9079,7 @@ pub struct InfoArgs<'a> {
     pub core: u32,
     pub core_count: u32,
     pub origin: u64,
+    pub token_ttl_seconds: u32,
 }
 impl<'a> Default for InfoArgs<'a> {
   #[inline]
@@ -9085,6 +9097,7 @@ impl<'a> Default for InfoArgs<'a> {
       core: 0,
       core_count: 0,
       origin: 0,
+      token_ttl_seconds: 0,
     }
   }
 }
@@ -9143,6 +9156,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Info::VT_ORIGIN, origin, 0);
   }
   #[inline]
+  pub fn add_token_ttl_seconds(&mut self, token_ttl_seconds: u32) {
+    self.fbb_.push_slot::<u32>(Info::VT_TOKEN_TTL_SECONDS, token_ttl_seconds, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InfoBuilder {
@@ -9173,6 +9190,7 @@ impl ::core::fmt::Debug for Info<'_> {
       ds.field("core", &self.core());
       ds.field("core_count", &self.core_count());
       ds.field("origin", &self.origin());
+      ds.field("token_ttl_seconds", &self.token_ttl_seconds());
       ds.finish()
   }
 }

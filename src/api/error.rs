@@ -107,6 +107,7 @@ errors! {
     PasswordTooLong = 18, InvalidArgument, "bcrypt: password length exceeds 72 bytes";
     CallReused = 60, FailedPrecondition, "flotilla: the session has used this call number for another request";
     ResultTooLarge = 87, ResourceExhausted, "flotilla: the write was applied, but its result is too large to send";
+    VerifyOnlyKey = 61, FailedPrecondition, "auth: token signing attempted with verify-only key";
 }
 
 impl Error {

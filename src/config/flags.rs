@@ -1,6 +1,7 @@
 //! The flags of `flotilla serve`. Each is spelled as etcd spells it, if etcd has it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
@@ -8,6 +9,7 @@ use clap::{Args, ValueEnum};
 use super::values::{as_go_takes_it, core_range, duration, integer, integer_in, size};
 use super::{Address, Founding, InitialCluster};
 use crate::engine::types::SHARDS_MAX;
+use crate::serve::Jwt;
 
 #[derive(Args, Debug)]
 #[command(mut_args = as_go_takes_it)]
@@ -187,7 +189,10 @@ pub(super) struct Flags {
     /// The newest TLS to allow
     #[arg(long, value_name = "VERSION", default_value = "TLS1.3", help_heading = "Security")]
     pub tls_max_version: TlsVersion,
-    /// Seconds for which a login token is valid [default: 300]
+    /// `simple`, or `jwt,sign-method=METHOD,priv-key=FILE,pub-key=FILE,ttl=DURATION`
+    #[arg(long, value_name = "KIND", default_value = "simple", value_parser = token_kind, help_heading = "Security")]
+    pub auth_token: TokenKind,
+    /// Seconds for which an unused login token stays valid [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = integer::<u32>, help_heading = "Security")]
     pub auth_token_ttl: Option<u32>,
     /// Serve the JSON gateway [default: true]
@@ -251,4 +256,12 @@ pub enum LogLevel {
 pub enum LogFormat {
     Json,
     Console,
+}
+
+/// `None` for simple tokens.
+type TokenKind = Option<Arc<Jwt>>;
+
+fn token_kind(text: &str) -> Result<TokenKind, String> {
+    let jwt = Jwt::from_option(text, |ttl| duration(ttl).map_err(anyhow::Error::msg));
+    jwt.map(|jwt| jwt.map(Arc::new)).map_err(|error| format!("{error:#}"))
 }

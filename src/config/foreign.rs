@@ -108,7 +108,6 @@ struct Refused {
 const NO_DISCOVERY: &str = "list the members in --initial-cluster";
 
 const REFUSED: &[Refused] = &[
-    Refused { name: "auth-token", harmless: "simple", remedy: "Flotilla's own tokens are valid on every member" },
     Refused { name: "discovery", harmless: "", remedy: NO_DISCOVERY },
     Refused { name: "discovery-endpoints", harmless: "", remedy: NO_DISCOVERY },
     Refused { name: "discovery-srv", harmless: "", remedy: NO_DISCOVERY },

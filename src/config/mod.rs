@@ -290,6 +290,7 @@ fn limits(flags: &Flags, memory_bytes: u64, report: &mut Report) -> serve::Serve
             origins: flags.cors.clone(),
             hosts: flags.host_whitelist.clone(),
         },
+        jwt: flags.auth_token.clone(),
         slow_request: flags
             .warning_unary_request_duration
             .filter(|time| !time.is_zero())

@@ -58,7 +58,7 @@ fn kubeadms_flags_are_taken_with_one_note() {
 fn what_cannot_be_honoured_is_refused_with_its_cause() {
     for (flags, cause) in [
         ("--no-such-flag", "unexpected argument"),
-        ("--auth-token jwt,pub-key=a", "--auth-token is not supported"),
+        ("--auth-token jwt,pub-key=a", "cannot read \"a\""),
         ("--discovery-srv example.test", "--initial-cluster"),
         ("--listen-client-urls https://h:1 --auto-tls --client-cert-auth", "needs --trusted-ca-file"),
         ("--trusted-ca-file ca --cert-file a --key-file b", "would guard nothing"),

@@ -18,6 +18,8 @@ pub struct ServeLimits {
     /// Memory for the open streams of etcd's API, which may last for ever.
     pub stream_budget_bytes: usize,
     pub bcrypt_cost: u32,
+    /// Present if a login gives a JWT.
+    pub jwt: Option<Arc<super::Jwt>>,
     /// A request that takes longer is logged.
     pub slow_request: Duration,
     pub http: HttpAccess,
@@ -44,6 +46,7 @@ impl ServeLimits {
             connection_budget_bytes: share(16, 512 << 20),
             stream_budget_bytes: share(8, 4 << 30),
             bcrypt_cost: 10,
+            jwt: None,
             slow_request: Duration::from_millis(300),
             http: HttpAccess::default(),
         }

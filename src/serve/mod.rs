@@ -7,6 +7,7 @@ mod backup;
 mod claims;
 mod etcd_snapshot;
 mod hasher;
+mod jwt;
 mod limits;
 mod offload;
 mod passwords;
@@ -33,6 +34,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 pub use claims::{Claim, is_bulky};
+pub use jwt::Jwt;
 pub use limits::{HttpAccess, Permit, ServeLimits, TAB_STEP_BYTES, Tab};
 pub use pending::{Answers, BATCH_CALLS_MAX, ReplySink};
 pub use scheduler::Scheduler;
@@ -41,6 +43,7 @@ pub use waiting::Wait;
 pub use watch::WatchStream;
 
 use self::hasher::Hasher;
+use self::jwt::VerifiedJwts;
 use self::limits::{Budget, Tabs};
 use self::offload::{Commissions, OffloadThread};
 use self::passwords::has_password_work;
@@ -81,6 +84,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(node: Arc<Node>, limits: ServeLimits) -> io::Result<Self> {
+        limits.jwt.iter().for_each(|jwt| jwt.warn_of_unknown_options());
         let offload_threads = (0..node.identity().core_count).map(|core| OffloadThread::start(node.clone(), core));
         Ok(Self {
             offload_threads: offload_threads.collect::<Result<_, _>>()?,
@@ -150,6 +154,7 @@ pub struct Service {
     is_turn_due: Cell<bool>,
     was_called: Cell<bool>,
     is_voter: Cell<bool>,
+    verified_jwts: VerifiedJwts,
     spawner: Spawner,
     metrics: Metrics,
 }
@@ -380,6 +385,7 @@ impl Service {
             is_turn_due: Cell::new(false),
             was_called: Cell::new(false),
             is_voter: Cell::new(false),
+            verified_jwts: RefCell::default(),
             shared,
             spawner,
             metrics,

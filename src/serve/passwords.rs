@@ -10,7 +10,7 @@ use foldhash::quality::FixedState;
 
 use super::Service;
 use super::hasher::Askers;
-use crate::api::{AuthRequest, Error, Outcome, Password, Request, Secret};
+use crate::api::{AuthRequest, AuthResponse, Error, Outcome, Password, Reply, Request, Response, Secret};
 use crate::engine::node::{Call, ClientId};
 
 const RESULT_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -73,7 +73,16 @@ impl Service {
             }
             _ => unreachable!("only auth requests have password work"),
         }
-        self.call_engine(call).await
+        let Some((jwt, Request::Auth(AuthRequest::Authenticate { user, .. }))) =
+            self.limits().jwt.clone().zip(Some(&call.request))
+        else {
+            return self.call_engine(call).await;
+        };
+        let (user, askers) = (user.clone(), [connection; 2]);
+        let header = self.call_engine(call).await?.header;
+        // Signing with RSA takes as long as a thousand puts.
+        let token = self.off_thread(askers, move || jwt.issue(&auth, &user, super::unix_seconds())).await??;
+        Ok(Reply { header, response: Response::Auth(AuthResponse::Token(token)) })
     }
 
     /// Polls for the result, since the waker of a short-lived task must not go to another thread.

@@ -67,7 +67,7 @@ structs! {
     Invocation { request once }
     Header { cluster member revision term }
     Reply { header response }
-    Info { header primary primary_urls shard_count request_bytes_max reply_bytes_max in_flight_max streams_max batch_calls_max core core_count origin }
+    Info { header primary primary_urls shard_count request_bytes_max reply_bytes_max in_flight_max streams_max batch_calls_max core core_count origin token_ttl_seconds }
     LeaseInfo { id ttl_seconds granted_ttl_seconds keys }
     Member { id name peer_urls client_urls is_learner }
     MemberList { added members }

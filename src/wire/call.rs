@@ -35,6 +35,7 @@ pub struct Info {
     pub core_count: u32,
     /// The cluster that this one was restored or forced from.
     pub origin: Option<ClusterId>,
+    pub token_ttl_seconds: u32,
 }
 
 pub fn put_request(out: &mut Vec<u8>, id: u64, request: &Request, once: Option<Once>) {
@@ -227,6 +228,7 @@ impl Encode for Info {
             core: self.core,
             core_count: self.core_count,
             origin: self.origin.unwrap_or_default().0,
+            token_ttl_seconds: self.token_ttl_seconds,
         };
         schema::Info::create(builder, &args)
     }
@@ -249,6 +251,7 @@ impl Decode for Info {
             core: table.core(),
             core_count: table.core_count(),
             origin: (table.origin() != 0).then(|| ClusterId(table.origin())),
+            token_ttl_seconds: table.token_ttl_seconds(),
         })
     }
 }

@@ -359,3 +359,17 @@ fn the_client_runs_on_glommio_and_fails_its_calls_once_its_runtime_is_gone() {
     let orphan = on_tokio(node.client_config(), async |client| client);
     assert_eq!(orphan.put("key", "").wait(), Err(Error::NotApplied(flotilla::client::Cause::Stopped)));
 }
+
+#[test]
+fn a_result_too_large_to_send_says_whether_anything_was_applied() {
+    let node = Node::alone(&["--max-txn-ops=400"]);
+    let client = node.client();
+    client.put("large", vec![7; 1 << 20]).wait().unwrap();
+    let reads = Txn::default().then((0..300).map(|_| Range::new(Span::key("large"))));
+    assert_eq!(client.execute(reads.clone()).wait().err(), Some(api::Error::ResponseTooLarge.into()));
+    let mut writes = reads;
+    writes.success.push(Put::new("written", "").into());
+    let error = client.execute(writes).wait().unwrap_err();
+    assert_eq!((error.server_error(), error.is_outcome_unknown()), (Some(api::Error::ResultTooLarge), true));
+    assert!(client.get("written").wait().unwrap().is_some());
+}

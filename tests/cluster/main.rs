@@ -19,6 +19,7 @@ mod loadgen;
 mod membership;
 mod memory_cap;
 mod overload;
+mod permissions;
 mod quota;
 mod restarts;
 mod restores;

@@ -3,7 +3,7 @@
 use flotilla::api::{AlarmKind, AlarmRequest, Error, Request, Span};
 use flotilla::client::Wait;
 
-use crate::support::{Cluster, eventually, wait_until};
+use crate::support::{Cluster, wait_until};
 
 const QUOTA_BYTES: usize = 4 << 20;
 const VALUE_BYTES: usize = 64 << 10;
@@ -15,10 +15,7 @@ fn nospace_holds_on_every_member_until_room_is_made_and_the_alarm_disarmed() {
     let mut puts =
         (0..2 * QUOTA_BYTES / VALUE_BYTES).map(|index| client.put(index.to_string(), [7; VALUE_BYTES]).wait());
     assert_eq!(puts.find_map(Result::err), Some(Error::NoSpace.into()));
-    let alarm = eventually("the alarm is raised", || {
-        client.execute(AlarmRequest::List).wait().unwrap().first().copied().ok_or(())
-    });
-    assert_eq!(alarm.kind, AlarmKind::NoSpace);
+    assert_eq!(client.execute(AlarmRequest::List).wait().unwrap()[0].kind, AlarmKind::NoSpace);
     for node in &cluster.nodes {
         let client = node.client();
         assert_eq!(client.put("small", "").wait(), Err(Error::NoSpace.into()));

@@ -79,6 +79,24 @@ fn a_client_needs_an_unrevoked_certificate_of_the_authority_for_an_allowed_host(
 }
 
 #[test]
+fn revoking_a_certificate_cuts_its_open_connection_off() {
+    let (authority, mut node) = (Authority::new("ours"), Node::new("guarded", &[]));
+    let [stolen, other, earlier] = ["stolen", "other", "earlier"].map(|name| authority.issue(name, &[]));
+    let identity = authority.issue_for(&node);
+    authority.secure(&mut node, &identity);
+    let list = authority.revoke(&earlier);
+    node.flags.push(format!("--client-crl-file={}", list.display()));
+    node.start();
+    let [thief, bystander] = [&stolen, &other].map(|identity| client(&node, authority.client_tls(Some(identity))));
+    [&thief, &bystander].iter().for_each(|client| _ = client.put("key", "before").wait().unwrap());
+
+    fs::write(&list, fs::read(authority.revoke(&stolen)).unwrap()).unwrap();
+    node.wait_for_log("its certificate has been revoked");
+    thief.with_timeout(std::time::Duration::from_millis(500)).get("key").wait().unwrap_err();
+    bystander.get("key").wait().unwrap();
+}
+
+#[test]
 fn renewed_certificates_and_authorities_need_no_restart() {
     let (old, new) = (Authority::new("old"), Authority::new("new"));
     let mut node = Node::new("renewed", &[]);

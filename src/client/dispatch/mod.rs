@@ -117,7 +117,7 @@ impl Dispatcher {
             self.give_up(key, Cause::Stopped);
         } else if is_sent {
             let id = self.next_attempt(key);
-            if !self.queued.is_empty() || self.login.wanted || !self.send(id) {
+            if !self.queued.is_empty() || self.login.is_due(now) || !self.send(id) {
                 self.queued.push_back(id);
                 self.dispatch();
             }
@@ -213,8 +213,8 @@ impl Dispatcher {
     #[inline]
     fn finish(&mut self, key: JobKey, outcome: Result<Reply>) {
         if self.login.job == Some(key) {
-            self.jobs.remove(key.0);
-            return self.finish_login(outcome);
+            let asked = self.jobs.remove(key.0).started;
+            return self.finish_login(asked, outcome);
         }
         let job = &mut self.jobs[key.0];
         (job.attempt, job.deadline) = (0, None);

@@ -113,9 +113,12 @@ impl Dispatcher {
             connection.ping(self.now);
         }
         // With no token, which is how auth being turned on shows, the user's name is empty. So is it in `user add ""`.
+        // A watch that was opened before then is ended for want of permission instead.
+        let lacks_token = error == Error::UserNameEmpty
+            || error == Error::PermissionDenied && job.is_watch() && !self.login.holds(job.login_number);
         let needs_login = self.config.credentials.is_some()
             && self.login.job != Some(key)
-            && (error == Error::InvalidToken || error == Error::UserNameEmpty && earlier != Some(error));
+            && (error == Error::InvalidToken || lacks_token && earlier != Some(error));
         if needs_login {
             self.login.reject(job.login_number);
         }

@@ -1,5 +1,7 @@
 //! Putting jobs on the current connection, taking them off again, and the login that must go first.
 
+use std::time::{Duration, Instant};
+
 use super::job::{Work, owner_of};
 use super::{Dispatcher, JobKey, backoff, sooner};
 use crate::api::{self, AuthRequest, AuthResponse, Password, Reply, Request, Response, Secret};
@@ -18,16 +20,34 @@ pub(super) struct Login {
     token: Secret,
     /// Grows whenever `token` changes.
     pub number: u32,
+    /// When to ask for the next token, and when this one may have expired.
+    life: Option<(Instant, Instant)>,
 }
 
 impl Login {
     pub fn new(wanted: bool) -> Self {
-        Self { wanted, job: None, ready: None, token: Secret::default(), number: 0 }
+        Self { wanted, job: None, ready: None, token: Secret::default(), number: 0, life: None }
     }
 
     fn set_token(&mut self, token: Secret) {
-        self.token = token;
+        (self.token, self.life) = (token, None);
         self.number = self.number.wrapping_add(1);
+    }
+
+    #[inline]
+    fn is_aging(&self, now: Instant) -> bool {
+        self.life.is_some_and(|(renew_at, _)| renew_at <= now)
+    }
+
+    /// True if the next job must bring a login about.
+    #[inline]
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.wanted || self.is_aging(now)
+    }
+
+    /// True if `number` names the present token, and there is one.
+    pub fn holds(&self, number: u32) -> bool {
+        number == self.number && !self.token.0.is_empty()
     }
 
     /// A server turned down the token numbered `number`.
@@ -51,6 +71,9 @@ impl Dispatcher {
     /// Sends what is queued, as far as the current connection has room.
     #[inline]
     pub(super) fn dispatch(&mut self) {
+        if self.login.is_aging(self.now) && !self.queued.is_empty() {
+            self.renew_login();
+        }
         if self.login.wanted {
             return self.dispatch_login();
         }
@@ -61,7 +84,19 @@ impl Dispatcher {
         }
     }
 
-    fn dispatch_login(&mut self) {
+    /// Calls go on with the old token meanwhile, unless it may have expired already.
+    fn renew_login(&mut self) {
+        let (_, expiry) = self.login.life.expect("a renewal is due");
+        if expiry <= self.now {
+            return self.login.reject(self.login.number);
+        }
+        // If this login fails there is no other until the token expires.
+        self.login.life = Some((expiry, expiry));
+        self.begin_login();
+        self.queued.extend(self.login.ready.take());
+    }
+
+    fn begin_login(&mut self) {
         if self.login.job.is_none() && !self.queued.is_empty() {
             let credentials = self.config.credentials.clone().expect("only a client with credentials logs in");
             let login =
@@ -72,6 +107,10 @@ impl Dispatcher {
             self.login.job = Some(key);
             self.login.ready = Some(self.next_attempt(key));
         }
+    }
+
+    fn dispatch_login(&mut self) {
+        self.begin_login();
         // A retry of the login comes back through the queue, like any other.
         if let Some(id) = self.login.job.map(|key| self.jobs[key.0].attempt)
             && let Some(position) = self.queued.iter().rposition(|&queued| queued == id)
@@ -85,14 +124,21 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn finish_login(&mut self, outcome: Result<Reply>) {
+    pub(super) fn finish_login(&mut self, asked: Instant, outcome: Result<Reply>) {
         self.login.job = None;
         let error = match outcome.map(|reply| reply.response) {
             Ok(Response::Auth(AuthResponse::Token(token))) => {
                 self.login.wanted = false;
-                return self.login.set_token(token);
+                self.login.set_token(token);
+                let info = self.router.current().and_then(|connection| connection.info.as_ref());
+                let ttl = Duration::from_secs(info.map_or(0, |info| info.token_ttl_seconds).into());
+                // A login that took long may have brought a token that is younger than it seems.
+                let born = asked.max(self.now.checked_sub(ttl / 8).unwrap_or(asked));
+                return self.login.life = (!ttl.is_zero()).then(|| (born + ttl * 2 / 3, born + ttl));
             }
             Err(Error::Refused(api::Error::AuthNotEnabled)) => return self.login.wanted = false,
+            // It was a renewal, and the old token may still do.
+            _ if !self.login.wanted => return,
             Err(Error::Refused(error)) => error,
             Ok(_) => api::Error::AuthFailed,
             // The jobs that wait have deadlines of their own, and start another login.

@@ -96,6 +96,7 @@ impl World {
             primary: self.primary.map(|primary| MemberId(primary as u64 + 1)),
             primary_urls: self.primary.filter(|&primary| primary != server).map(url).into_iter().collect(),
             request_bytes_max: 1000,
+            token_ttl_seconds: 3,
             ..Info::default()
         };
         wire::put_message(out, Kind::INFO, 0, &info);
@@ -375,6 +376,38 @@ fn the_client_logs_in_first_and_again_when_its_token_expires() {
     let (id, _) = world.take_request(B);
     world.fail(B, id, api::Error::AuthFailed);
     assert_eq!(world.outcome(key), Some(Err(api::Error::AuthFailed.into())));
+}
+
+#[test]
+fn the_client_renews_its_token_beside_its_calls_and_never_sends_one_that_may_have_expired() {
+    let credentials = Credentials { user: "u".into(), password: Secret("p".into()) };
+    let mut world = World::new(&[B], |config| config.credentials = Some(credentials));
+    let give_token = |world: &mut World, token: &str| {
+        let (id, login) = world.take_request(B);
+        assert!(matches!(login.request, Request::Auth(AuthRequest::Authenticate { .. })));
+        world.reply(B, id, Response::Auth(AuthResponse::Token(Secret(token.into()))));
+    };
+    let answer_call = |world: &mut World| {
+        let (id, call) = world.take_request(B);
+        assert_eq!(call.request, Request::Status);
+        world.reply(B, id, Response::Done);
+    };
+    world.call(Request::Status);
+    give_token(&mut world, "first");
+    assert_eq!(world.take(B).1, Got::Token(b"first".into()));
+    answer_call(&mut world);
+
+    world.run(2500);
+    world.call(Request::Status);
+    answer_call(&mut world);
+    give_token(&mut world, "second");
+
+    world.run(3500);
+    world.call(Request::Status);
+    assert_eq!(world.take(B).1, Got::Token(Vec::new()));
+    give_token(&mut world, "third");
+    assert_eq!(world.take(B).1, Got::Token(b"third".into()));
+    answer_call(&mut world);
 }
 
 #[test]

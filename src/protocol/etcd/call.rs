@@ -23,7 +23,7 @@ pub struct Session {
 
 impl Session {
     pub fn begin(service: Rc<Service>, caller: Caller) -> Self {
-        Self { service, caller }
+        Self { caller: service.resolve(caller), service }
     }
 
     /// For a call that has been admitted, and may outlast its token: gRPC sends metadata only at a call's start.

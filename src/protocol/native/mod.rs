@@ -114,6 +114,7 @@ fn put_info(service: &Service, out: &mut Vec<u8>, id: u64) {
         core: service.core_index() as u32,
         core_count: node.identity().core_count as u32,
         origin: node.lineage().and_then(|lineage| lineage.origin),
+        token_ttl_seconds: service.token_ttl().as_secs().try_into().unwrap_or(u32::MAX),
     };
     wire::put_message(out, Kind::INFO, id, &info);
 }
@@ -309,7 +310,7 @@ impl Session {
                 if frame.body.len() > TOKEN_BYTES_MAX {
                     return Err(Error::InvalidToken);
                 } else if !frame.body.is_empty() {
-                    *caller = Caller::Token(Bytes::copy_from_slice(frame.body));
+                    *caller = service.resolve(Caller::Token(Bytes::copy_from_slice(frame.body)));
                 }
             }
             Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,

@@ -13,10 +13,11 @@ use super::mail::{Arrival, ClientConnection, Letter, Mail};
 use crate::engine::types::Caller;
 use crate::protocol;
 use crate::runtime::net::socket::{Socket, Stream};
-use crate::runtime::net::tls::Tls;
+use crate::runtime::net::tls::{Certificate, Tls};
 use crate::serve::Service;
 
 const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const REVOCATION_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientConnection, client_cert_auth: bool) {
     let ClientConnection { arrival, tls, is_for_pages_only, seats } = connection;
@@ -28,14 +29,26 @@ pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientCo
     service.metrics().client_connections.inc();
     let opened = match &tls {
         Some(tls) => Box::pin(secure(&service, socket, tls, session)).await,
-        None => Ok((Box::new(socket) as Stream, String::new())),
+        None => Ok((Box::new(socket) as Stream, String::new(), Vec::new())),
     };
     match opened {
-        Ok((stream, name)) => {
+        Ok((stream, name, revocable)) => {
             let caller =
                 if client_cert_auth && !name.is_empty() { Caller::Certificate(name.into()) } else { Caller::Anonymous };
             let entrance = protocol::Entrance { is_for_pages_only, is_tls: tls.is_some() };
-            if let Some((stream, binding)) = protocol::serve(service.clone(), stream, caller, entrance, binding).await {
+            let moving = match select(
+                pin!(protocol::serve(service.clone(), stream, caller, entrance, binding)),
+                pin!(revocation(&service, tls.as_deref(), &revocable)),
+            )
+            .await
+            {
+                Either::Left((moving, _)) => moving,
+                Either::Right(_) => {
+                    tracing::warn!(remote, "closed a client's connection: its certificate has been revoked");
+                    None
+                }
+            };
+            if let Some((stream, binding)) = moving {
                 let (socket, session) = take_apart(stream);
                 let arrival = Arrival::Moved(socket.detach(), session, binding);
                 mail.send(binding.core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, seats }));
@@ -44,6 +57,14 @@ pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientCo
         Err(error) => tracing::warn!(remote, error = format!("{error:#}"), "refused a client's TLS handshake"),
     }
     service.metrics().client_connections.dec();
+}
+
+/// Ready once one of a connection's certificates is revoked.
+async fn revocation(service: &Service, tls: Option<&Tls>, presented: &[Certificate]) {
+    let Some(tls) = tls.filter(|_| !presented.is_empty()) else { return std::future::pending().await };
+    while !presented.iter().any(|certificate| tls.revokes(certificate)) {
+        service.sleep(REVOCATION_CHECK_INTERVAL).await;
+    }
 }
 
 fn take_apart(stream: Stream) -> (Socket, Option<Box<rustls::ServerConnection>>) {
@@ -57,13 +78,13 @@ fn take_apart(stream: Stream) -> (Socket, Option<Box<rustls::ServerConnection>>)
 }
 
 /// Makes the handshake, or goes on with a `session` that has made it on another core. Also gives the common name of
-/// the client's certificate, which is empty if it has none.
+/// the client's certificate, which is empty if it has none, and what [`Tls::revocable`] gives.
 async fn secure(
     service: &Service,
     socket: Socket,
     tls: &Tls,
     session: Option<Box<rustls::ServerConnection>>,
-) -> anyhow::Result<(Stream, String)> {
+) -> anyhow::Result<(Stream, String, Vec<Certificate>)> {
     let resume = |fresh: &mut _| session.into_iter().for_each(|session| *fresh = *session);
     let handshake = pin!(TlsAcceptor::from(tls.accepting()).accept_with(socket, resume));
     let Either::Left((stream, _)) = select(handshake, service.sleep(TLS_HANDSHAKE_TIMEOUT)).await else {
@@ -71,5 +92,6 @@ async fn secure(
     };
     let stream = stream?;
     let name = tls.admit(stream.get_ref().1)?.map(|certificate| certificate.common_name);
-    Ok((Box::new(stream), name.unwrap_or_default()))
+    let revocable = tls.revocable(stream.get_ref().1)?;
+    Ok((Box::new(stream), name.unwrap_or_default(), revocable))
 }

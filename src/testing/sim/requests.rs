@@ -4,9 +4,16 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::api::{
-    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Revision, SortOrder, SortTarget,
-    Span, Txn, shard_of_key,
+    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Request, Revision, SortOrder,
+    SortTarget, Span, Txn, shard_of_key,
 };
+use crate::engine::node::Call;
+use crate::engine::types::Caller;
+
+/// A client's call that is permitted whether or not auth is on.
+pub fn as_root(request: Request) -> Call {
+    Call { caller: Caller::Certificate("root".into()), ..request.into() }
+}
 
 pub fn put(key: impl Into<Bytes>, value: impl Into<Bytes>) -> Op {
     put_leased(key, value, LeaseId::NONE)
@@ -36,7 +43,16 @@ pub fn if_unchanged(key: impl Into<Bytes>, revision: Revision, success: Vec<Op>)
     Op::Txn(Txn { compare: vec![compare], success, failure: vec![get(span)] })
 }
 
-/// Draws operations on few keys, so that they conflict. Every value is unique, so each names the call that wrote it.
+/// Gives the key a new version with the same value, if it exists.
+pub fn touch(key: impl Into<Bytes>) -> Op {
+    let key = key.into();
+    let exists =
+        Compare { span: Span::key(key.clone()), operator: CompareOperator::Greater, target: CompareTarget::Version(0) };
+    let keep = Op::Put(Put { key, ignore_value: true, ..Put::default() });
+    Op::Txn(Txn { compare: vec![exists], success: vec![keep], failure: Vec::new() })
+}
+
+/// Draws operations on few keys, so that they conflict. Every value is unique, so each names the call that brought it.
 pub struct Requests {
     pub rng: Rng,
     pub key_count: usize,
@@ -97,7 +113,9 @@ impl Requests {
         let lease = self.lease().filter(|_| self.one_in(4));
         let ignore_lease = lease.is_none() && self.one_in(16);
         let (lease, prev_kv) = (lease.unwrap_or(LeaseId::NONE), self.rng.bool());
-        Op::Put(Put { key, value: value.into(), lease, prev_kv, ignore_lease, ignore_value: false })
+        let ignore_value = self.one_in(12);
+        let value = if ignore_value { Bytes::new() } else { value.into() };
+        Op::Put(Put { key, value, lease, prev_kv, ignore_lease, ignore_value })
     }
 
     /// Puts with no lease or option, of keys that share a shard.
@@ -145,7 +163,10 @@ impl Requests {
     }
 
     pub fn write(&mut self) -> Op {
-        match self.rng.u8(..16) {
+        match self.rng.u8(..17) {
+            16 => {
+                Op::Txn(Txn { success: (0..self.key_count).map(Self::key_at).map(touch).collect(), ..Txn::default() })
+            }
             0..=5 => {
                 let key = self.key();
                 self.put(key)

@@ -9,7 +9,7 @@ use super::agenda::{Agenda, up_to};
 use super::cluster::{Cluster, Crash, Setup};
 use super::coverage::Coverage;
 use super::nemesis::Nemesis;
-use super::workload::{Mix, Workload};
+use super::workload::{Mix, Workload, users};
 use crate::engine::meta::Format;
 use crate::engine::node::AutoCompaction;
 use crate::engine::types::Moment;
@@ -28,12 +28,21 @@ pub struct Report {
 /// Runs one seed. It panics at the first broken promise.
 pub fn run(seed: u64) -> Report {
     let mut rng = Rng::with_seed(seed);
-    let (setup, mix) = (draw_setup(&mut rng), draw_mix(&mut rng));
+    let (mut setup, mix) = (draw_setup(&mut rng), draw_mix(&mut rng));
+    if mix.permissions {
+        setup.users = users();
+    }
+    if mix.quota {
+        setup.settings.quota_bytes = rng.u64(4..96) << 10;
+    }
     tracing::debug!(?setup, ?mix);
     let (mut cluster, mut workload) = (Cluster::new(setup), Workload::new(rng.fork(), mix));
     storm(&mut cluster, &mut workload, &mut rng);
 
     cluster.heal();
+    if mix.quota {
+        cluster.lift_quota();
+    }
     if !mix.membership {
         let count = cluster.places().len();
         let left_down = rng.choose_multiple(0..count, count / 2);
@@ -69,8 +78,9 @@ fn draw_setup(rng: &mut Rng) -> Setup {
     setup.settings.election_timeout = Duration::from_millis(320);
     setup.settings.request_timeout = Duration::from_millis(rng.u64(500..2000));
     setup.settings.hash_check_interval = Duration::from_millis(rng.u64(200..5000));
-    // Results are crowded out, but every session fits: only then is a late first attempt certain to be recognized.
-    setup.settings.limits.receipt_bytes_per_shard_max = 5120 << rng.u8(..4);
+    // Results are crowded out. So are whole sessions, in the format that still recognizes a late first attempt then.
+    let receipt_bytes_min = if setup.format == Format::V1 { 5120 } else { 1024 };
+    setup.settings.limits.receipt_bytes_per_shard_max = receipt_bytes_min << rng.u8(..6);
     setup.settings.auto_compaction = (rng.u8(..8) == 0).then(|| AutoCompaction::Revisions(rng.i64(1..20)));
     setup
 }
@@ -83,6 +93,8 @@ fn draw_mix(rng: &mut Rng) -> Mix {
         compaction: rng.u8(..3) != 0,
         membership: rng.u8(..3) == 0,
         handover: rng.u8(..3) == 0,
+        permissions: rng.u8(..3) == 0,
+        quota: rng.u8(..4) == 0,
     }
 }
 

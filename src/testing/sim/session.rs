@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::requests::as_root;
 use crate::api::{Error, ErrorClass, Once, Outcome, Request, Revision};
 use crate::engine::node::Call;
 
@@ -20,7 +21,7 @@ impl Session {
     pub fn begin(&mut self, request: Request, seen: Revision) -> Call {
         self.calls_begun += 1;
         self.open.insert(self.calls_begun, seen);
-        Call { once: Some(self.once(self.calls_begun, None)), ..request.into() }
+        Call { once: Some(self.once(self.calls_begun, None)), ..as_root(request) }
     }
 
     /// Takes an attempt's outcome, and returns the next attempt if there is to be one.

@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::cluster::{Cluster, peer_urls};
-use super::requests::Requests;
+use super::cluster::{Cluster, Crash, peer_urls};
+use super::coverage::Path;
+use super::requests::{Requests, as_root, delete};
 use super::session::Session;
-use crate::api::{LeaseId, LeaseRequest, MemberRequest, Outcome, Request, Response, Revision, WatchCreate};
+use crate::api::{
+    Access, AlarmRequest, AuthRequest, LeaseId, LeaseRequest, MemberRequest, Outcome, Password, Permission, Request,
+    Response, Revision, Secret, Span, WatchCreate,
+};
 use crate::engine::node::{Call, ClientId, Ticket};
+use crate::engine::types::Caller;
 
 const WATCHERS_MAX: usize = 6;
 const MACHINES_MAX: usize = 7;
@@ -26,6 +31,25 @@ pub struct Mix {
     pub compaction: bool,
     pub membership: bool,
     pub handover: bool,
+    /// The watchers' permissions change.
+    pub permissions: bool,
+    /// The quota is within reach.
+    pub quota: bool,
+}
+
+/// The user that most watchers are, and its role.
+const READER: &str = "reader";
+
+/// Auth can be enabled after these, and then the reader may read everything.
+pub fn users() -> Vec<AuthRequest> {
+    let add = |user: &str| AuthRequest::UserAdd { user: user.into(), password: Password::Hashed(Secret(user.into())) };
+    let grant = |name: &str| AuthRequest::UserGrantRole { user: name.into(), role: name.into() };
+    let role = AuthRequest::RoleAdd { role: READER.into() };
+    vec![add("root"), grant("root"), add(READER), role, grant(READER), permit_reading(Span::all())]
+}
+
+fn permit_reading(span: Span) -> AuthRequest {
+    AuthRequest::RoleGrantPermission { role: READER.into(), permission: Permission { access: Access::Read, span } }
 }
 
 pub struct Workload {
@@ -66,12 +90,14 @@ impl Workload {
             return;
         }
         let request = match self.requests.rng.u8(..100) {
-            0..8 if self.mix.watches => return self.act_as_watcher(cluster),
+            0..8 if self.mix.watches || self.mix.permissions => return self.act_as_watcher(cluster),
             8..16 if self.mix.leases => Request::Lease(self.lease_request()),
             16..19 if self.mix.compaction => self.compaction(),
             19..23 if self.mix.membership => Request::Member(self.member_request(cluster)),
             23 if self.mix.handover => Request::MovePrimary { target: cluster.member(self.place(cluster)) },
             24..28 => return self.submit_batch(cluster),
+            28..33 if self.mix.permissions => Request::Auth(self.auth_request()),
+            33..39 if self.mix.quota => self.make_room(cluster),
             28..52 => Request::Kv(self.requests.read()),
             _ => Request::Kv(self.requests.write()),
         };
@@ -84,7 +110,7 @@ impl Workload {
         let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
         match is_retried.then(|| session.unwrap_or_else(|| self.requests.rng.usize(..self.sessions.len()))) {
             Some(session) => (self.sessions[session].begin(request, self.requests.seen), Some(session)),
-            None => (request.into(), None),
+            None => (as_root(request), None),
         }
     }
 
@@ -135,6 +161,29 @@ impl Workload {
         }
     }
 
+    fn auth_request(&mut self) -> AuthRequest {
+        let (user, role) = (READER.to_owned(), READER.to_owned());
+        match self.requests.rng.u8(..16) {
+            0..5 => AuthRequest::Enable,
+            5 => AuthRequest::Disable,
+            6 => AuthRequest::UserDelete { user },
+            7 => AuthRequest::UserAdd { user, password: Password::None },
+            8 => AuthRequest::UserRevokeRole { user, role },
+            9..11 => AuthRequest::UserGrantRole { user, role },
+            11..13 => AuthRequest::RoleRevokePermission { role, span: self.requests.span() },
+            _ => permit_reading(self.requests.span()),
+        }
+    }
+
+    /// The steps of the cure for a full store, in no order.
+    fn make_room(&mut self, cluster: &Cluster) -> Request {
+        match (cluster.history().meta().alarms.iter().next(), self.requests.rng.u8(..4)) {
+            (Some(alarm), 0..2) => Request::Alarm(AlarmRequest::Disarm(alarm)),
+            (_, 2) => Request::Kv(delete(Span::all())),
+            _ => Request::Compact { revision: self.requests.seen, physical: false },
+        }
+    }
+
     /// Never above a revision that has been seen, so that the history holds every revision before it is discarded.
     fn compaction(&mut self) -> Request {
         Request::Compact {
@@ -152,7 +201,15 @@ impl Workload {
         }
     }
 
-    fn member_request(&mut self, cluster: &Cluster) -> MemberRequest {
+    fn member_request(&mut self, cluster: &mut Cluster) -> MemberRequest {
+        let followers: Vec<_> = cluster.places().filter(|place| Some(*place) != cluster.primary()).collect();
+        if self.requests.one_in(6)
+            && let [dying, removed] = self.requests.rng.choose_multiple(followers, 2)[..]
+        {
+            cluster.crash(dying, if self.requests.rng.bool() { Crash::Kill } else { Crash::PowerLoss });
+            cluster.coverage.note_if(true, Path::RemovalAfterDeath);
+            return MemberRequest::Remove { id: cluster.member(removed) };
+        }
         let members = &cluster.history().meta().members;
         let learner = members.iter().find(|member| member.is_learner);
         let id = cluster.member(self.place(cluster));
@@ -185,11 +242,14 @@ impl Workload {
                 fragment: requests.rng.bool(),
                 ..WatchCreate::default()
             };
-            cluster.watch(place, create);
+            let reader = if requests.one_in(4) { Caller::Anonymous } else { Caller::Certificate(READER.into()) };
+            cluster.watch_as(reader, place, create);
             return;
         };
         match requests.rng.u8(..8) {
-            _ if cluster.watcher_place(watcher).is_none() => cluster.move_watcher(watcher, place),
+            _ if cluster.watcher_place(watcher).is_none() || cluster.watched(watcher).denial.is_some() => {
+                cluster.move_watcher(watcher, place)
+            }
             0 => cluster.move_watcher(watcher, place),
             1..4 => cluster.set_reading(watcher, requests.rng.bool()),
             _ => cluster.request_progress(watcher),

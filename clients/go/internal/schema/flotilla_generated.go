@@ -5965,8 +5965,22 @@ func (rcv *Info) MutateOrigin(n uint64) bool {
 	return rcv._tab.MutateUint64Slot(26, n)
 }
 
+// / A token is good for at least this long after its login. 0 if the server does not say.
+func (rcv *Info) TokenTtlSeconds() uint32 {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(28))
+	if o != 0 {
+		return rcv._tab.GetUint32(o + rcv._tab.Pos)
+	}
+	return 0
+}
+
+// / A token is good for at least this long after its login. 0 if the server does not say.
+func (rcv *Info) MutateTokenTtlSeconds(n uint32) bool {
+	return rcv._tab.MutateUint32Slot(28, n)
+}
+
 func InfoStart(builder *flatbuffers.Builder) {
-	builder.StartObject(12)
+	builder.StartObject(13)
 }
 func InfoAddHeader(builder *flatbuffers.Builder, header flatbuffers.UOffsetT) {
 	builder.PrependStructSlot(0, flatbuffers.UOffsetT(header), 0)
@@ -6006,6 +6020,9 @@ func InfoAddCoreCount(builder *flatbuffers.Builder, coreCount uint32) {
 }
 func InfoAddOrigin(builder *flatbuffers.Builder, origin uint64) {
 	builder.PrependUint64Slot(11, origin, 0)
+}
+func InfoAddTokenTtlSeconds(builder *flatbuffers.Builder, tokenTtlSeconds uint32) {
+	builder.PrependUint32Slot(12, tokenTtlSeconds, 0)
 }
 func InfoEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()

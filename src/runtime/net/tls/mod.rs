@@ -38,6 +38,7 @@ struct Configs {
     accepting: Option<Arc<ServerConfig>>,
     dialing: Arc<ClientConfig>,
     expiries: Vec<(String, i64)>,
+    verifier: Arc<Verifier>,
 }
 
 impl Tls {
@@ -80,6 +81,16 @@ impl Tls {
     /// For each file of certificates in force, when it stops working, in seconds since 1970.
     pub fn expiries(&self) -> Vec<(String, i64)> {
         self.configs.lock().expiries.clone()
+    }
+
+    /// What a connection has presented that a later list could revoke.
+    pub fn revocable(&self, connection: &CommonState) -> anyhow::Result<Vec<Certificate>> {
+        let presented = connection.peer_certificates().filter(|_| self.options.revocations.is_some());
+        presented.unwrap_or_default().iter().map(|der| Certificate::from_der(der)).collect()
+    }
+
+    pub fn revokes(&self, presented: &Certificate) -> bool {
+        self.configs.lock().verifier.revokes(&presented.x509)
     }
 
     /// The certificate that an accepted connection was admitted with, if it has one.
@@ -136,7 +147,7 @@ fn configs(options: &TlsOptions, protocols: &[&[u8]]) -> anyhow::Result<Configs>
     });
     expiries.extend(options.authorities.clone().zip(verifier.expiry()));
     let expiries = expiries.into_iter().map(|(path, end)| (path.to_string_lossy().into_owned(), end)).collect();
-    Ok(Configs { accepting, dialing: Arc::new(dialing), expiries })
+    Ok(Configs { accepting, dialing: Arc::new(dialing), expiries, verifier })
 }
 
 /// As in etcd, the list chooses among the suites of TLS 1.2. It may name weak ones too, which are never offered.

@@ -64,6 +64,13 @@ impl Verifier {
         self.authorities.iter().map(Certificate::expiry).max()
     }
 
+    /// As in etcd, a serial number revokes what is presented, whoever issued the list and whenever.
+    pub fn revokes(&self, presented: &X509) -> bool {
+        self.revocations
+            .iter()
+            .any(|list| matches!(list.get_by_serial(presented.serial_number()), CrlStatus::Revoked(_)))
+    }
+
     /// `host` is the one that was dialed, if this end is the client.
     fn verify(&self, own: &CertificateDer, others: &[CertificateDer], host: Option<&str>) -> Result<(), Error> {
         let verdict = Certificate::from_der(own).and_then(|certificate| {
@@ -82,14 +89,10 @@ impl Verifier {
                 None => check_usage(link, ID_KP_CLIENT_AUTH, "clientAuth")?,
             }
         }
-        // As in etcd, a serial number revokes what is presented, whoever issued the list and whenever.
-        let is_revoked = |list: &X509Crl| {
-            let presented = others.iter().chain([&certificate.x509]).map(|one| list.get_by_serial(one.serial_number()));
-            presented
-                .chain(chain.iter().map(|link| list.get_by_cert(link)))
-                .any(|status| matches!(status, CrlStatus::Revoked(_)))
-        };
-        ensure!(!self.revocations.iter().any(is_revoked), "it is revoked");
+        let is_listed =
+            |list: &X509Crl| chain.iter().any(|link| matches!(list.get_by_cert(link), CrlStatus::Revoked(_)));
+        let is_revoked = others.iter().chain([&certificate.x509]).any(|presented| self.revokes(presented));
+        ensure!(!is_revoked && !self.revocations.iter().any(is_listed), "it is revoked");
         if let Some(host) = host.filter(|host| !certificate.is_valid_for(host)) {
             bail!("its subject alternative names lack {host:?}");
         }

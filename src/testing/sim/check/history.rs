@@ -27,6 +27,8 @@ pub struct History {
     events: Vec<Event>,
     live: BTreeMap<Vec<u8>, KeyValue>,
     metas: BTreeMap<Seq, Meta>,
+    /// The revision at each `seq` of `metas`.
+    revisions: BTreeMap<Seq, Revision>,
     leases: BTreeMap<LeaseId, LeaseLife>,
 }
 
@@ -34,7 +36,14 @@ impl History {
     pub fn new(meta: Meta) -> Self {
         let position = Position::ORIGIN;
         let metas = BTreeMap::from([(position.seq, meta)]);
-        Self { position, events: Vec::new(), live: BTreeMap::new(), metas, leases: BTreeMap::new() }
+        Self {
+            position,
+            events: Vec::new(),
+            live: BTreeMap::new(),
+            metas,
+            revisions: BTreeMap::from([(position.seq, position.revision)]),
+            leases: BTreeMap::new(),
+        }
     }
 
     pub fn position(&self) -> Position {
@@ -47,6 +56,11 @@ impl History {
 
     pub fn meta(&self) -> &Meta {
         &self.metas[&self.position.seq]
+    }
+
+    /// The states that some node has exposed together with `revision`, newest first.
+    pub fn metas_since(&self, revision: Revision) -> impl Iterator<Item = &Meta> {
+        self.revisions.iter().rev().take_while(move |(_, at)| **at >= revision).map(|(seq, _)| &self.metas[seq])
     }
 
     pub fn mark(&self, time: Moment) -> Mark {
@@ -80,6 +94,7 @@ impl History {
             position.revision,
             expected.collect::<Vec<_>>()
         );
+        self.revisions.insert(position.seq, position.revision);
         if position.seq <= self.position.seq {
             assert!(position.revision <= self.revision(), "{position:?} contradicts {:?}", self.position);
             assert_eq!(*self.metas.entry(position.seq).or_insert_with(|| meta.clone()), meta, "replicas differ");

@@ -160,6 +160,7 @@ impl Cluster {
         let route = Route { from: source.place, core: source.core, to, lane: message.lane() };
         let mut payloads = Vec::new();
         let mut bytes = message.encode(Vec::with_capacity(256), &mut payloads);
+        self.check_entries(&payloads);
         payloads.iter().for_each(|payload| bytes.extend_from_slice(payload));
         let (from, bytes) = (self.member(source.place), Bytes::from(bytes));
         for at in self.network.arrivals(&mut self.rng, self.now, route) {

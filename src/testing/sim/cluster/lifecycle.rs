@@ -119,6 +119,7 @@ impl Cluster {
         if process.is_none() {
             return;
         }
+        self.machines[place].ended = self.now;
         self.detach_watchers(place);
         let orphans = self.unanswered.iter().filter(|(_, (at, _))| *at == place).map(|(ticket, _)| Ticket(*ticket));
         for ticket in orphans.collect::<Vec<_>>() {

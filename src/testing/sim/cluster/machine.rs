@@ -34,6 +34,8 @@ pub struct Machine {
     /// Counts the starts of a process.
     pub life: u64,
     pub process: Option<Process>,
+    /// When the last process ended.
+    pub ended: Moment,
     pub halt: Option<Halt>,
 }
 
@@ -49,6 +51,7 @@ impl Machine {
             clock_offset: Duration::ZERO,
             life: 0,
             process: None,
+            ended: Moment(0),
             halt: None,
         }
     }

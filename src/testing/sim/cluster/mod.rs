@@ -9,6 +9,7 @@ mod lifecycle;
 mod machine;
 mod operator;
 mod replicas;
+mod safeguards;
 mod salvage;
 mod watches;
 
@@ -21,6 +22,7 @@ use fastrand::Rng;
 
 pub use self::lifecycle::Crash;
 use self::machine::Machine;
+use self::safeguards::Safeguards;
 use self::watches::Watcher;
 pub use self::watches::WatcherId;
 use super::agenda::{Agenda, latency};
@@ -28,7 +30,7 @@ use super::check::{self, CallId, History, Journal, Mark};
 use super::coverage::{Coverage, Path};
 use super::disk::FakeDisk;
 use super::network::Network;
-use crate::api::{Error, Member, MemberId, Outcome, Term};
+use crate::api::{AuthRequest, Error, Member, MemberId, Outcome, Term};
 use crate::engine::meta::Format;
 use crate::engine::mvcc::meter;
 use crate::engine::node::{self, Call, ClientId, Halt, Image, Node, NodeLimits, Settings, Ticket};
@@ -43,6 +45,8 @@ pub struct Setup {
     /// Each start of a process gives it from one core up to this many.
     pub cores_max: usize,
     pub settings: Settings,
+    /// What gives the founders their users and roles.
+    pub users: Vec<AuthRequest>,
     /// What the founders say that they read, until [`Cluster::upgrade`].
     pub format: Format,
     /// The longest that a core goes without a poll.
@@ -63,6 +67,7 @@ impl Setup {
             cores_max: 3,
             settings: Settings { limits: NodeLimits::tiny(), ..Settings::default() },
             format: Format::NEWEST,
+            users: Vec::new(),
             tick: Duration::from_millis(10),
             poll_latency: Duration::from_micros(50),
             network_latency: Duration::from_micros(300),
@@ -112,6 +117,7 @@ pub struct Cluster {
     watchers: Vec<Watcher>,
     history: History,
     journal: Journal,
+    safeguards: Safeguards,
     tickets_issued: u32,
     /// Each unanswered ticket's machine and call.
     unanswered: BTreeMap<u64, (usize, CallId)>,
@@ -132,7 +138,11 @@ impl Cluster {
         let member =
             |place| Member { id: MemberId(place as u64 + 1), peer_urls: peer_urls(place), ..Member::default() };
         let members: Vec<_> = (0..setup.nodes).map(member).collect();
-        let image = Image::empty(setup.shards, members.clone());
+        let mut image = Image::empty(setup.shards, members.clone());
+        for request in &setup.users {
+            let change = image.meta.auth.evaluate(request, [1; 32]).expect("the users can be set up");
+            image.meta.auth.apply(&change);
+        }
         let founder = |member: &Member| {
             let mut disk = FakeDisk::new(rng.u64(..));
             node::found(&mut disk, &image, Term(1)).expect("a new disk works");
@@ -150,6 +160,7 @@ impl Cluster {
             watchers: Vec::new(),
             history: History::new(image.meta),
             journal: Journal::default(),
+            safeguards: Safeguards::default(),
             tickets_issued: 0,
             unanswered: BTreeMap::new(),
             answers: Vec::new(),
@@ -241,6 +252,7 @@ impl Cluster {
         let ticket = Ticket::new(client, self.tickets_issued);
         tracing::debug!(time = self.now.0, place, ticket = ticket.0, request = ?call.request, once = ?call.once, "submit");
         let mark = self.mark();
+        self.safeguards.note_request(self.now, ticket, &call.request);
         self.unanswered.insert(ticket.0, (place, self.journal.begin(&call.request, call.once, mark)));
         ticket
     }
@@ -298,6 +310,7 @@ impl Cluster {
         tracing::debug!(time = self.now.0, ticket = ticket.0, ?outcome, "answer");
         let (_, call) = self.unanswered.remove(&ticket.0).expect("a call is answered once");
         self.journal.end(call, &outcome, self.mark());
+        self.safeguards.note_answer(ticket, &outcome);
         self.coverage.note_if(outcome == Err(Error::ReceiptLapsed), Path::ReceiptLapsed);
         self.coverage.note_if(outcome == Err(Error::Compacted), Path::ReadCompacted);
         self.answers.push((ticket, outcome));

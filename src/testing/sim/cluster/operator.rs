@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Cluster, WatcherId};
 use crate::api::Request;
+use crate::engine::node::Call;
 use crate::testing::sim::requests::put;
 
 /// How long a healed cluster gets for each thing that it must do. It covers the faults that are still running out.
@@ -46,7 +47,7 @@ impl Cluster {
             for place in self.members_down().into_iter().filter(|place| !left_down.contains(place)) {
                 self.revive(place);
             }
-            if is_done(self) {
+            if !self.disarm_if_lifted() && is_done(self) {
                 return;
             }
             assert!(self.now < deadline, "no progress: {goal}\n{}", self.describe());
@@ -71,7 +72,8 @@ impl Cluster {
             }
             let places = cluster.member_places().into_iter().filter(|place| !left_down.contains(place));
             let place = cluster.rng.choice(places.collect::<Vec<_>>()).expect("a member is up");
-            tickets.push(cluster.submit(place, Request::Kv(put("progress", cluster.now.0.to_string())).into()));
+            tickets
+                .push(cluster.submit(place, Call::internal(Request::Kv(put("progress", cluster.now.0.to_string())))));
             false
         });
     }

@@ -47,8 +47,10 @@ impl Cluster {
         assert!(position >= process.floor, "node {place} serves {position:?}, which is from before its start");
         let from = oldest_held(node).max(checked.map_or(Revision::FIRST, |checked| checked.revision.next()));
         let changes = changes(node, from, position.revision);
+        let before = (position > self.history.position()).then(|| self.history.meta().clone());
         self.history.observe(self.now + self.jumped, position, node.meta(), from, changes);
         process.checked = Some(position);
+        before.inspect(|before| self.check_safeguards(before));
     }
 
     /// Whether the node exposes the whole history, and holds nothing beyond it.

@@ -1,8 +1,9 @@
 //! Watching clients, each with a stream of its own on one core's hub.
 
 use super::{Address, Cluster};
-use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
+use crate::api::{WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse};
 use crate::engine::mvcc::Replica;
+use crate::engine::types::Caller;
 use crate::engine::watch::StreamId;
 use crate::testing::sim::check::WatchCheck;
 use crate::testing::sim::coverage::Path;
@@ -20,7 +21,12 @@ pub struct Watcher {
 
 impl Cluster {
     pub fn watch(&mut self, place: usize, create: WatchCreate) -> WatcherId {
-        let check = WatchCheck::new(create);
+        self.watch_as(Caller::Internal, place, create)
+    }
+
+    pub fn watch_as(&mut self, reader: Caller, place: usize, create: WatchCreate) -> WatcherId {
+        let mut check = WatchCheck::new(create);
+        check.reader = reader;
         self.watchers.push(Watcher { check, stream: None, requests: Vec::new(), is_reading: true });
         let id = WatcherId(self.watchers.len() - 1);
         self.move_watcher(id, place);
@@ -82,9 +88,17 @@ impl Cluster {
             let Some((_, stream)) = watcher.stream.filter(|(at, _)| *at == address) else { continue };
             if node.present().is_some() {
                 has_more |= !watcher.requests.is_empty();
-                watcher.requests.drain(..).for_each(|request| {
-                    executor.hub.handle(node, clock, stream, request, &crate::engine::types::Caller::Internal)
-                });
+                for request in watcher.requests.drain(..) {
+                    let reader = &watcher.check.reader;
+                    match if let WatchRequest::Create(create) = &request {
+                        node.authorize_watch(reader, create)
+                    } else {
+                        Ok(())
+                    } {
+                        Ok(()) => executor.hub.handle(node, clock, stream, request, reader),
+                        Err(error) => executor.hub.refuse(node, stream, error),
+                    }
+                }
             }
             while watcher.is_reading
                 && let Some(WatchResponse { id, revision, notice }) = executor.hub.next(stream)
@@ -100,6 +114,8 @@ impl Cluster {
                     WatchNotice::Refused(error) => WatchNotice::Refused(error),
                     WatchNotice::Canceled => WatchNotice::Canceled,
                 };
+                self.coverage
+                    .note_if(matches!(notice, WatchNotice::Refused(_)) && id != WatchId::NONE, Path::WatchRevoked);
                 self.coverage.note_if(matches!(notice, WatchNotice::Compacted(_)), Path::WatchCompacted);
                 self.coverage
                     .note_if(matches!(notice, WatchNotice::Events { fragment: true, .. }), Path::WatchFragment);

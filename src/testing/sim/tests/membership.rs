@@ -1,5 +1,5 @@
 use super::story::{found, millis, seconds, story};
-use crate::api::{MemberRequest, Request};
+use crate::api::{Error, MemberRequest, Request};
 use crate::engine::node::{Call, Halt};
 use crate::engine::types::{ShardId, ShardSet};
 use crate::testing::sim::cluster::peer_urls;
@@ -165,4 +165,32 @@ fn a_rolling_restart_leaves_no_write_in_doubt() {
             cluster.settle();
         }
     });
+}
+
+#[test]
+fn a_member_that_has_just_died_counts_for_no_removal_promotion_or_handover() {
+    for crash in [Crash::Kill, Crash::PowerLoss] {
+        story(3, |cluster| {
+            let [primary, dying, other] = cluster.roles();
+            let learner = cluster.join(3, true);
+            for (dead, request, refusal) in [
+                (dying, Request::Member(MemberRequest::Remove { id: cluster.member(other) }), Error::Unhealthy),
+                (dying, Request::Member(MemberRequest::Remove { id: cluster.member(primary) }), Error::Unhealthy),
+                (dying, Request::MovePrimary { target: cluster.member(dying) }, Error::Unhealthy),
+                (
+                    learner,
+                    Request::Member(MemberRequest::Promote { id: cluster.member(learner) }),
+                    Error::LearnerNotReady,
+                ),
+            ] {
+                cluster.settle();
+                cluster.run_for(millis(300));
+                cluster.crash(dead, crash);
+                assert_eq!(cluster.call(primary, request), Err(refusal));
+                assert_eq!(cluster.primary(), Some(primary));
+                cluster.write(put("k", "v"));
+                cluster.revive(dead);
+            }
+        });
+    }
 }

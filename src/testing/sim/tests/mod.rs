@@ -1,6 +1,7 @@
 //! Seeded runs, and stories of faults that other stores have had. Each story is told under several seeds, and all the
 //! cluster's checks hold throughout.
 
+mod access;
 mod auth;
 mod batches;
 mod disks;
@@ -9,7 +10,9 @@ mod fairness;
 mod forcing;
 mod leases;
 mod membership;
+mod quota;
 mod reads;
+mod retries;
 mod revisions;
 mod seeds;
 mod snapshots;
