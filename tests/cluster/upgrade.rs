@@ -165,7 +165,8 @@ fn an_upgrade_loses_nothing_and_can_be_undone_until_its_last_member() {
     eventually("the member is added", || cluster.client().execute(add.clone()).wait());
     joiner.flags.push(format!("--initial-cluster=n0={},joiner={}", cluster[0].peer_url(), joiner.peer_url()));
     joiner.start_with(old_flotilla("serve"));
-    joiner.wait_for_log("upgrade that member");
+    // A joiner dials nobody until it has the member list, so only the others can say why.
+    cluster[0].wait_for_log("upgrade that member");
     joiner.kill();
     joiner.start();
     joiner.wait_until_serving();
