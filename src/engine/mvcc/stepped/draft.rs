@@ -26,7 +26,8 @@ pub struct Draft {
     pub footprint: Arc<SpanSet>,
     /// Whether each lease that it names exists.
     pub(super) leases: BTreeMap<LeaseId, bool>,
-    /// A compaction above this would have refused one of its ranges.
+    /// The mark that it was drafted under. A later one above `oldest_read` would have refused one of its ranges.
+    compacted: Revision,
     oldest_read: Revision,
     /// At a later revision of its own, one of its ranges would answer otherwise.
     holds_through: Revision,
@@ -57,6 +58,7 @@ impl Draft {
             sub_revision: 0,
             footprint,
             leases: BTreeMap::new(),
+            compacted: context.compacted(),
             oldest_read: NEWEST,
             holds_through: NEWEST,
             shows_own_versions: false,
@@ -96,7 +98,7 @@ impl Draft {
 
     /// Whether what it assumed of leases and revisions is true of the newest state.
     pub fn fits(&self, context: &impl Context) -> bool {
-        context.compacted() <= self.oldest_read
+        context.compacted() <= self.oldest_read.max(self.compacted)
             && context.newest() < self.holds_through
             && self.leases.iter().all(|(lease, exists)| context.lease_exists(*lease) == *exists)
     }

@@ -132,10 +132,12 @@ impl World {
         let (which, drafted) = (self.random.rng.usize(..3), self.model.revision());
         let expected = self.model.execute(&op, &lease_exists);
         self.model.move_to(drafted);
-        let mut evaluation = Evaluation::of_write(&self.stores[which].context(), Default::default());
+        let context = self.stores[which].context();
+        let mut evaluation = Evaluation::of_write(&context, Default::default());
         let mut result =
             self.in_steps(drafted, |world, budget| evaluation.step(&op, &world.stores[which], &lease_exists, budget));
         assert_eq!(result, expected, "{op:?}");
+        assert!(evaluation.draft().fits(&context), "it would be drafted again for ever: {op:?}");
 
         (0..self.random.rng.u8(..3)).for_each(|_| self.operate());
         let (draft, store) = (evaluation.draft(), &self.stores[which]);
