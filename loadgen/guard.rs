@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use bytesize::ByteSize;
 use flotilla::api::{Error, Revision};
-use futures::future::{Either, select};
+use futures::future::{Either, select, select_ok};
 use tokio::time::{sleep, timeout};
 
 use crate::backend::{Connection, ServerStatus};
 use crate::clock::now_ns;
-use crate::terminal::say;
+use crate::tally::Operation;
+use crate::terminal::{harmless, say};
 use crate::workload::Workload;
 
 const QUOTA_PERCENT: u64 = 80;
@@ -21,6 +22,8 @@ const GROWTH_BYTES_PER_SECOND_MAX: f64 = 4e9;
 const LOOK_INTERVAL_MIN: Duration = Duration::from_millis(5);
 const LOOK_INTERVAL_MAX: Duration = Duration::from_millis(250);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long one connection may be silent before the next is asked too.
+const HEDGE_DELAY: Duration = Duration::from_millis(100);
 const COMPACTION_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Guard<'a, C> {
@@ -28,7 +31,7 @@ pub struct Guard<'a, C> {
     connections: &'a [C],
     /// Whether the run adds anything to the store.
     grows: bool,
-    /// Which connection is asked. It moves on when that one fails.
+    /// Which connection is asked first: the one that answered last.
     turn: Cell<usize>,
     latest: RefCell<Option<ServerStatus>>,
     /// The last member that was seen to lead, and when each new one was noticed.
@@ -41,11 +44,11 @@ pub struct Guard<'a, C> {
 
 impl<'a, C: Connection> Guard<'a, C> {
     /// Takes a first look, which halts a run that has no room.
-    pub async fn new(workload: &'a Workload, connections: &'a [C], fills: bool) -> anyhow::Result<Self> {
+    pub async fn new(workload: &'a Workload, connections: &'a [C], grows: bool) -> anyhow::Result<Self> {
         let guard = Self {
             workload,
             connections,
-            grows: fills || workload.mix.grows_the_store() || workload.options.shape.idle_leases > 0,
+            grows,
             turn: Cell::new(0),
             latest: RefCell::default(),
             primary: Cell::new(0),
@@ -78,14 +81,18 @@ impl<'a, C: Connection> Guard<'a, C> {
     }
 
     pub fn server_version(&self) -> Option<String> {
-        self.latest.borrow().as_ref().map(|status| status.version.clone())
+        self.latest.borrow().as_ref().map(|status| harmless(&status.version))
     }
 
     pub fn size_bytes(&self) -> Option<u64> {
         self.latest.borrow().as_ref().map(|status| status.size_bytes)
     }
 
-    pub fn take_primary_changes_ns(&self) -> Vec<u64> {
+    /// Looks once more, since the primary may have changed after the last look.
+    pub async fn take_primary_changes_ns(&self) -> Vec<u64> {
+        if let Ok(status) = self.status().await {
+            self.note_primary(&status);
+        }
         self.primary_changes_ns.take()
     }
 
@@ -102,18 +109,25 @@ impl<'a, C: Connection> Guard<'a, C> {
     }
 
     fn connection(&self) -> &C {
-        &self.connections[self.turn.get() % self.connections.len()]
+        &self.connections[self.turn.get()]
     }
 
+    /// Waiting for a dead member would hide both the failover and the store's growth.
     async fn status(&self) -> anyhow::Result<ServerStatus> {
-        let status = async { timeout(REQUEST_TIMEOUT, self.connection().status()).await? };
-        status.await.inspect_err(|_| self.turn.update(|turn| turn + 1))
+        let (first, count) = (self.turn.get(), self.connections.len());
+        let ask = async |place: usize| {
+            sleep(HEDGE_DELAY * place as u32).await;
+            let turn = (first + place) % count;
+            self.connections[turn].status().await.inspect(|_| self.turn.set(turn))
+        };
+        Ok(timeout(REQUEST_TIMEOUT, select_ok((0..count).map(|place| Box::pin(ask(place))))).await??.0)
     }
 
     /// Requests that are in flight when the run stops still land.
     fn limit_bytes(&self, status: &ServerStatus) -> Option<u64> {
         let options = &self.workload.options;
-        let in_flight_bytes = options.load.in_flight as u64 * *options.data.value_size.end() as u64;
+        let values = if self.workload.mix.has_any(&[Operation::Txn]) { options.shape.txn_keys } else { 1 };
+        let in_flight_bytes = (options.load.in_flight * values) as u64 * *options.data.value_size.end() as u64;
         let below = |quota: u64| (quota / 100 * QUOTA_PERCENT).min(quota - in_flight_bytes.min(quota / 2));
         options.care.size_limit.or(status.quota_bytes.map(below))
     }
@@ -130,12 +144,16 @@ impl<'a, C: Connection> Guard<'a, C> {
             let reason = format!("the store holds {size}, and the limit is {limit}: {remedy}, or set --size-limit");
             self.workload.halt.fail(reason);
         }
+        self.note_primary(&status);
+        self.floor_bytes.update(|floor| floor.min(status.size_bytes));
+        self.latest.replace(Some(status));
+    }
+
+    fn note_primary(&self, status: &ServerStatus) {
         if status.primary != 0 && ![0, status.primary].contains(&self.primary.replace(status.primary)) {
             say(format_args!("member {:x} is the new primary", status.primary));
             self.primary_changes_ns.borrow_mut().push(now_ns());
         }
-        self.floor_bytes.update(|floor| floor.min(status.size_bytes));
-        self.latest.replace(Some(status));
     }
 
     fn look_interval(&self) -> Duration {
@@ -170,5 +188,37 @@ impl<'a, C: Connection> Guard<'a, C> {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::fake::{Fake, workload};
+    use crate::worker::event_loop;
+
+    #[test]
+    fn a_new_primary_is_seen_at_the_last_moment_and_past_a_dead_member() {
+        let (workload, members) = (workload("put"), [Fake::default(), Fake::default()]);
+        event_loop().unwrap().block_on(async {
+            members[0].primary.set(Some(1));
+            let guard = Guard::new(&workload, &members, false).await.unwrap();
+            assert!(guard.take_primary_changes_ns().await.is_empty());
+            members[0].primary.set(None);
+            members[1].primary.set(Some(2));
+            assert_eq!(guard.take_primary_changes_ns().await.len(), 1);
+        });
+    }
+
+    #[test]
+    fn room_is_left_for_every_value_in_flight() {
+        let members = [Fake { primary: Some(1).into(), ..Fake::default() }];
+        let limit_bytes = |line| {
+            let workload = workload(line);
+            let guard = event_loop().unwrap().block_on(Guard::new(&workload, &members, false)).unwrap();
+            guard.limit_bytes(&guard.latest.take().unwrap()).unwrap()
+        };
+        assert_eq!(limit_bytes("put --in-flight 10 --value-size 10kB"), 800_000);
+        assert_eq!(limit_bytes("txn --in-flight 10 --value-size 10kB --txn-keys 4 --keys 100"), 600_000);
     }
 }

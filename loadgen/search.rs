@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::options::Rate;
+use crate::options::{RATES, Rate};
 use crate::results::{Findings, Run, Step};
 use crate::terminal::{rate, say, time};
 use crate::trial::Trial;
 
-/// An open loop has no more requests in flight than a closed one, so it can't be much faster.
+/// An open loop has no more requests in flight than a closed one, so it is seldom much faster.
 const CEILING_PERCENT: usize = 110;
 /// The search ends when its bounds are this close.
 const PRECISION_PERCENT: usize = 5;
@@ -22,7 +22,12 @@ pub trait Runner: AsyncFn(Trial) -> anyhow::Result<(Run, bool)> {}
 impl<F: AsyncFn(Trial) -> anyhow::Result<(Run, bool)>> Runner for F {}
 
 fn share(rate: usize, percent: usize) -> usize {
-    (rate * percent / 100).max(1)
+    (rate * percent / 100).clamp(*RATES.start(), *RATES.end())
+}
+
+/// The requests that were served in a second.
+fn served(run: &Run, ops_per_request: usize) -> usize {
+    (run.summary.ops_per_s / ops_per_request as f64) as usize
 }
 
 fn trial(rate: Option<usize>, duration: Duration, is_live: bool) -> Trial {
@@ -35,13 +40,18 @@ fn step_of(run: &Run) -> Run {
     Run { timeline: Default::default(), ..run.clone() }
 }
 
-pub async fn sweep(rates: &[Rate], duration: Duration, runner: impl Runner) -> anyhow::Result<Findings> {
+pub async fn sweep(
+    rates: &[Rate],
+    duration: Duration,
+    ops_per_request: usize,
+    runner: impl Runner,
+) -> anyhow::Result<Findings> {
     let needs_top = rates.iter().any(|rate| matches!(rate, Rate::Percent(_)));
     let (mut steps, mut best) = (Vec::<Run>::new(), None::<Run>);
     for wanted in needs_top.then_some(None).into_iter().chain(rates.iter().copied().map(Some)) {
         let rate = wanted.map(|wanted| match wanted {
             Rate::PerSecond(rate) => rate,
-            Rate::Percent(percent) => share(steps[0].summary.ops_per_s as usize, percent),
+            Rate::Percent(percent) => share(served(&steps[0], ops_per_request), percent),
         });
         let (run, is_halted) = runner(trial(rate, duration, false)).await?;
         steps.push(step_of(&run));
@@ -60,6 +70,7 @@ pub struct Search {
     pub step_duration: Duration,
     pub duration: Duration,
     pub in_flight: usize,
+    pub ops_per_request: usize,
 }
 
 /// A search under way.
@@ -77,7 +88,7 @@ impl Search {
 
     pub async fn run(&self, runner: impl Runner) -> anyhow::Result<Findings> {
         let (top, is_halted) = runner(trial(None, self.step_duration, false)).await?;
-        let top_rate = top.summary.ops_per_s as usize;
+        let top_rate = served(&top, self.ops_per_request);
         let findings = Findings { steps: vec![step_of(&top)], target_p99_us: Some(self.target_us()), ..top.into() };
         let mut progress = Progress { search: self, runner, findings, is_halted };
         let candidate = if top_rate > 0 { progress.bisect(share(top_rate, CEILING_PERCENT)).await? } else { None };
@@ -114,7 +125,7 @@ impl<R: Runner> Progress<'_, R> {
             return Ok(false);
         }
         let (mut run, is_halted) = (self.runner)(trial).await?;
-        let holds = run.kept_up() && run.summary.latencies.p99_us <= self.search.target_us();
+        let holds = run.holds(self.search.target_us())?;
         run.held = (!is_halted).then_some(holds);
         self.findings.steps.push(step_of(&run));
         (self.findings.run, self.is_halted) = (run, is_halted);
@@ -122,13 +133,19 @@ impl<R: Runner> Progress<'_, R> {
     }
 
     async fn bisect(&mut self, ceiling: usize) -> anyhow::Result<Option<usize>> {
-        let (mut low, mut high) = (0, ceiling + 1);
-        while high - low > share(high, PRECISION_PERCENT) && high > share(ceiling, FLOOR_PERCENT) {
+        let (mut low, mut high, mut has_missed) = (0, ceiling + 1, false);
+        let is_narrow = |low: usize, high: usize| high - low <= share(high, PRECISION_PERCENT);
+        while !is_narrow(low, high) && high > share(ceiling, FLOOR_PERCENT) {
             let middle = low.midpoint(high);
             let step = trial(Some(middle), self.search.step_duration, false);
             // One hiccup must not halve the answer, so a rate that was served, but late, gets a second try.
             let holds = self.holds(step).await? || (self.findings.run.kept_up() && self.holds(step).await?);
             *(if holds { &mut low } else { &mut high }) = middle;
+            has_missed |= !holds;
+            // The closed loop met a slow moment, and its rate is no ceiling.
+            if !has_missed && is_narrow(low, high) {
+                high = share(high, 200);
+            }
         }
         Ok(Some(low).filter(|&low| low > 0))
     }
@@ -137,7 +154,7 @@ impl<R: Runner> Progress<'_, R> {
         let mut retreats = RETREAT_PERCENTS.into_iter();
         while !self.holds(trial(Some(rate), self.search.duration, true)).await? {
             let Some(percent) = retreats.next() else { return Ok(None) };
-            rate = share(rate.min(self.findings.run.summary.ops_per_s as usize), percent);
+            rate = share(rate.min(served(&self.findings.run, self.search.ops_per_request)), percent);
         }
         Ok(Some(rate))
     }
@@ -154,8 +171,13 @@ mod tests {
     use crate::tally::{Operation, Tally};
 
     const STEP: Duration = Duration::from_secs(1);
-    const SEARCH: Search =
-        Search { p99: Duration::from_millis(5), step_duration: STEP, duration: Duration::from_secs(9), in_flight: 512 };
+    const SEARCH: Search = Search {
+        p99: Duration::from_millis(5),
+        step_duration: STEP,
+        duration: Duration::from_secs(9),
+        in_flight: 512,
+        ops_per_request: 1,
+    };
 
     /// A store that serves at most 100,000 a second, in the milliseconds that `latency` gives.
     fn store(latency: impl Fn(usize, Duration) -> u64) -> impl Runner {
@@ -191,6 +213,27 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_moment_in_the_closed_loop_does_not_cap_the_answer() {
+        let store = store(|_, _| 1);
+        let runner = async |trial: Trial| store(Trial { rate: trial.rate.or(Some(20_000)), ..trial }).await;
+        assert!(block_on(SEARCH.run(runner)).unwrap().found_rate >= Some(95_000));
+    }
+
+    #[test]
+    fn rates_count_requests_where_each_is_many_operations() {
+        let store = store(|_, _| 1);
+        let watched = async |trial: Trial| {
+            let (mut run, is_halted) = store(trial).await?;
+            (run.summary.ops, run.summary.ops_per_s) = (run.summary.ops * 1000, run.summary.ops_per_s * 1e3);
+            anyhow::Ok((run, is_halted))
+        };
+        let found = block_on(Search { ops_per_request: 1000, ..SEARCH }.run(&watched)).unwrap();
+        assert!((95_000..=101_000).contains(&found.found_rate.unwrap()), "{:?}", found.found_rate);
+        let swept = block_on(sweep(&[Rate::Percent(50), Rate::Percent(200)], STEP, 1000, &watched)).unwrap();
+        assert_eq!(swept.run.rate, Some(50_000));
+    }
+
+    #[test]
     fn a_target_that_nothing_holds_fails() {
         let found = search(|_, _| 9);
         assert!(found.found_rate.is_none() && found.failure.unwrap().contains("no rate"));
@@ -199,7 +242,7 @@ mod tests {
     #[test]
     fn a_sweep_reports_the_highest_rate_that_was_served() {
         let rates = [Rate::PerSecond(1000), Rate::Percent(50), Rate::Percent(200)];
-        let swept = block_on(sweep(&rates, STEP, store(|_, _| 1))).unwrap();
+        let swept = block_on(sweep(&rates, STEP, 1, store(|_, _| 1))).unwrap();
         let rates = Vec::from_iter(swept.steps.iter().map(|step| step.rate));
         assert_eq!((rates, swept.run.rate), (vec![None, Some(1000), Some(50_000), Some(200_000)], Some(50_000)));
     }

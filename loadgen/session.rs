@@ -24,7 +24,7 @@ use crate::workload::Workload;
 const PREPARING_CONNECTIONS: usize = 4;
 
 pub fn run<C: Connection>(plan: Plan) -> anyhow::Result<()> {
-    let fills = plan.fills();
+    let (fills, grows) = (plan.fills(), plan.grows());
     let Plan { goal, options, mix, mut settings } = plan;
     options.output.check()?;
     usage::check_processes(&options.server_pids)?;
@@ -41,7 +41,7 @@ pub fn run<C: Connection>(plan: Plan) -> anyhow::Result<()> {
     let dialer = runtime.block_on(Dialer::new::<C>(&options.target, config))?;
     let connections = runtime.block_on(dialer.connect::<C>(0..PREPARING_CONNECTIONS))?;
     let workload = Arc::new(Workload::new(options, mix, Halt::on_signals()?)?);
-    let guard = runtime.block_on(Guard::new(&workload, &connections, fills))?;
+    let guard = runtime.block_on(Guard::new(&workload, &connections, grows))?;
     let rig = Rig { workload: &workload, dialer: &dialer, guard: &guard, cores: &cores };
 
     let options = &workload.options;
@@ -86,15 +86,17 @@ fn measure<C: Connection>(
         let run = rig.run(trial).await?;
         Ok((run, workload.halt.is_due()))
     };
+    let ops_per_request = workload.ops_per_request();
     runtime.block_on(rig.guard.beside(async {
         match *goal {
             Goal::Single { rate, start_at } => {
                 rig.run(Trial { rate, duration: load.duration, start_at, is_live: true }).await.map(Findings::from)
             }
             Goal::Search { p99, step_duration } => {
-                Search { p99, step_duration, duration: load.duration, in_flight: load.in_flight }.run(run).await
+                let (duration, in_flight) = (load.duration, load.in_flight);
+                Search { p99, step_duration, duration, in_flight, ops_per_request }.run(run).await
             }
-            Goal::Sweep { ref rates } => search::sweep(rates, load.duration, run).await,
+            Goal::Sweep { ref rates } => search::sweep(rates, load.duration, ops_per_request, run).await,
         }
     }))
 }

@@ -65,9 +65,9 @@ impl<C: Connection> Rig<'_, C> {
         let mut run = Run::new(started, &tally, timeline, cpu_time);
         run.rate = trial.rate;
         run.set_busy_percent(busy_percents.into_iter().reduce(f64::max));
-        let changes_ns = self.guard.take_primary_changes_ns().into_iter();
-        run.primary_changes_at_seconds =
-            changes_ns.filter_map(|at| at.checked_sub(schedule.start_ns)).map(seconds).collect();
+        let changes_ns = self.guard.take_primary_changes_ns().await.into_iter();
+        let changes = changes_ns.filter_map(|at| at.checked_sub(schedule.start_ns)).map(seconds);
+        run.primary_changes_at_seconds = changes.map(|at| at.min(run.summary.seconds)).collect();
         Ok(run)
     }
 

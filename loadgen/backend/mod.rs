@@ -1,6 +1,8 @@
 //! The protocols, behind the few operations that workloads are made of.
 
 mod dial;
+#[cfg(test)]
+pub mod fake;
 mod gateway;
 mod grpc;
 mod native;

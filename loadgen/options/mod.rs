@@ -12,8 +12,8 @@ use flotilla::cli::connection::AccessOptions;
 use serde::{Deserialize, Serialize};
 
 pub use self::plan::{Goal, Plan, Settings, Task};
-pub use self::units::Rate;
-use self::units::{RATES, count};
+use self::units::count;
+pub use self::units::{RATES, Rate};
 use crate::workload::Mix;
 
 /// A watched value starts with the time it was sent.

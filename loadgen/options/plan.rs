@@ -76,6 +76,11 @@ impl Plan {
         self.mix.needs_keys() && !self.options.data.no_fill
     }
 
+    /// Whether the run adds anything to the store.
+    pub fn grows(&self) -> bool {
+        self.fills() || self.mix.grows_the_store() || self.options.shape.idle_leases > 0
+    }
+
     fn check(&self) -> anyhow::Result<()> {
         let Options { workload, target, data, .. } = &self.options;
         let is_single = matches!(self.goal, Goal::Single { .. });
@@ -137,6 +142,7 @@ impl Plan {
             "value-size" => self.fills() || has(&[Put, Insert, Cas, ReadModifyWrite, Txn, Event, Expiry, Fill]),
             "distribution" => is_sustained && has_other_than(&[Lease, LeaseKeepalive, Txn, Insert, List]),
             "no-fill" => self.mix.needs_keys(),
+            "size-limit" => self.grows(),
             "mix" => *workload == Kind::Mix,
             "read-percent" => *workload == Kind::Mixed,
             "serializable" => has(&[Get, Range, Scan, List, ReadModifyWrite]),
@@ -180,6 +186,7 @@ mod tests {
             ("ycsb-e --protocol valkey", "nothing like the operation scan"),
             ("search --p99 5ms delete", "no rate to vary"),
             ("search --p99 5ms put --rate 5", "--rate"),
+            ("get --no-fill --size-limit 1GB", "--size-limit has no effect"),
             ("mix", "--mix"),
         ] {
             let error = plan(line).err().unwrap_or_default();

@@ -27,11 +27,10 @@ impl Entry {
         Line { name, colour: self.colour, stroke, points }
     }
 
-    /// Each interval stands at its end. A short last one would be mostly noise.
+    /// Each interval stands at its end.
     fn over_time(&self, value: impl Fn(&Interval) -> Option<f64>) -> Points {
         let intervals = &self.report.findings.run.timeline.intervals;
-        let telling = intervals.iter().filter(|each| each.summary.seconds >= 0.25 || intervals.len() == 1);
-        telling.filter_map(|interval| Some((interval.end_seconds(), value(interval)?))).collect()
+        intervals.iter().filter_map(|interval| Some((interval.end_seconds(), value(interval)?))).collect()
     }
 
     /// Each rate's last run, which in a search is the one that decided.
@@ -71,9 +70,17 @@ fn lines(kind: ChartKind, entry: &Entry) -> Vec<Line> {
         ],
         ChartKind::Percentiles => entry.percentile_lines(),
         ChartKind::Throughput => {
-            let errors = entry.over_time(|each| Some(each.summary.errors as f64 / positive(each.summary.seconds)?));
+            // A short last interval's rate would be mostly noise.
+            let is_telling = |each: &Interval| each.summary.seconds >= 0.25 || each.at_seconds == 0;
+            let per_second = |each: &Interval, count: u64| {
+                positive(each.summary.seconds).filter(|_| is_telling(each)).map(|seconds| count as f64 / seconds)
+            };
+            let errors = entry.over_time(|each| per_second(each, each.summary.errors));
             let errors = errors.iter().any(|point| point.1 > 0.0).then(|| entry.line("errors", Stroke::Dotted, errors));
-            [over_time("", Stroke::Solid, &|each| Some(each.summary.ops_per_s))].into_iter().chain(errors).collect()
+            [over_time("", Stroke::Solid, &|each| is_telling(each).then_some(each.summary.ops_per_s))]
+                .into_iter()
+                .chain(errors)
+                .collect()
         }
         ChartKind::Latency => vec![
             over_time("p99", Stroke::Solid, &|each| positive(each.summary.latencies.p99_us)),

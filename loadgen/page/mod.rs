@@ -101,6 +101,18 @@ mod tests {
     }
 
     #[test]
+    fn a_stall_that_ends_in_a_short_last_interval_is_charted() {
+        let mut late = tally_of(&[(Operation::Put, 900_000_000)]);
+        late.incidents.stall_max_us = 900_000.0;
+        let mut run = run_of(&[tally_of(&[(Operation::Put, 5000)]), late]);
+        run.timeline.intervals[1].summary.seconds = 0.1;
+        let entries = [Entry::new(report_of(run), Path::new("a.json"), plot::COLOURS[0]).unwrap()];
+        let points = |kind| charts::chart(kind, &entries).unwrap().lines.remove(0).points;
+        assert_eq!(points(ChartKind::Stalls), [(1.1, 900_000.0)]);
+        assert_eq!([ChartKind::Latency, ChartKind::Throughput].map(|kind| points(kind).len()), [2, 1]);
+    }
+
+    #[test]
     fn a_run_with_no_success_or_with_absurd_figures_still_has_a_page() {
         assert!(page("", report_of(run_of(&[Tally::default()]))).contains("Throughput over time"));
         for figure in [-1.0, 1e300] {

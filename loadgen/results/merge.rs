@@ -47,7 +47,9 @@ pub(super) fn merge(reports: &[Report]) -> anyhow::Result<Report> {
     let mut run = Run::new(first.findings.run.started(), &tally, timeline, cpu_time);
     run.rate = runs().filter_map(|run| run.rate).reduce(usize::saturating_add);
     run.set_busy_percent(runs().filter_map(|run| run.client_busy_percent).reduce(f64::max));
-    run.primary_changes_at_seconds = first.findings.run.primary_changes_at_seconds.clone();
+    // All watched one cluster, but some may have ended early or been unable to look.
+    let changes = runs().map(|run| &run.primary_changes_at_seconds).max_by_key(|changes| changes.len());
+    run.primary_changes_at_seconds = changes.cloned().unwrap_or_default();
     let failure = reports.iter().find_map(|report| report.findings.failure.clone());
     let report = Report::new(first.workload, first.protocol, first.origin.clone(), Findings { failure, ..run.into() });
     Ok(Report { label: first.label.clone(), merged_from, ..report })

@@ -149,7 +149,17 @@ impl Run {
 
     /// Whether an open loop was served with no error, and left at most 1% unsent.
     pub fn kept_up(&self) -> bool {
-        let Summary { ops, errors, ref incidents, .. } = self.summary;
-        self.rate.is_some() && ops > 0 && errors == 0 && incidents.unsent <= ops / 100
+        let Summary { ops, errors, ref incidents, seconds, .. } = self.summary;
+        let is_sent = |rate: usize| incidents.unsent as f64 <= rate as f64 * seconds / 100.0;
+        self.rate.is_some_and(is_sent) && ops > 0 && errors == 0
+    }
+
+    /// Whether it kept up, and 99% of the requests that were due met the target. An unsent one has no latency on record,
+    /// but has missed if it had waited that long by the end.
+    pub fn holds(&self, target_us: f64) -> anyhow::Result<bool> {
+        let (rate, summary) = (self.rate.unwrap_or(0) as f64, &self.summary);
+        let overdue = (summary.incidents.unsent as f64 - rate * target_us / 1e6).max(0.0);
+        let percentile = 99.0 / (1.0 - overdue / (rate * summary.seconds));
+        Ok(self.kept_up() && latency_us(&summary.tally()?.all_operations().latencies, percentile) <= target_us)
     }
 }

@@ -64,6 +64,24 @@ fn a_result_is_not_merged_twice() {
 }
 
 #[test]
+fn a_failover_that_one_generator_saw_is_in_the_merged_result() {
+    let seeing = |changes| report_of(Run { primary_changes_at_seconds: changes, ..run_of(&[Tally::default()]) });
+    let merged = merge(&[vec![], vec![0.5], vec![]].map(seeing)).unwrap();
+    assert_eq!(merged.findings.run.primary_changes_at_seconds, [0.5]);
+}
+
+#[test]
+fn unsent_requests_that_are_overdue_count_against_a_target() {
+    let holds = |slow: usize, unsent: usize| {
+        let latency_ns = |number| if number < slow { 9_000_000 } else { 1000 };
+        let mut tally = tally_of(&Vec::from_iter((0..10_000 - unsent).map(|each| (Operation::Put, latency_ns(each)))));
+        tally.incidents.unsent = unsent as u64;
+        Run { rate: Some(10_000), ..run_of(&[tally]) }.holds(1000.0).unwrap()
+    };
+    assert_eq!([holds(95, 10), holds(15, 90), holds(25, 90), holds(105, 0)], [true, true, false, false]);
+}
+
+#[test]
 fn a_long_run_has_longer_intervals_and_loses_nothing() {
     let (tally, mut timeline) = (tally_of(&[(Operation::Put, 5000)]), Timeline::default());
     for at_seconds in [0, 1, 2, 3, INTERVALS_MAX, INTERVALS_MAX + 1] {

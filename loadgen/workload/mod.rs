@@ -85,6 +85,11 @@ impl Workload {
         })
     }
 
+    /// A rate counts requests, but in `watch` the operations are the events that they cause.
+    pub fn ops_per_request(&self) -> usize {
+        if self.options.workload == Kind::Watch { self.options.shape.watchers } else { 1 }
+    }
+
     /// Each trial has watchers of its own, which see no earlier write.
     pub fn begin_trial(&self) {
         self.writes.store(0, Relaxed);

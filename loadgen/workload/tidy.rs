@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
-use bytes::Bytes;
 use flotilla::api::{Error, Span};
 use tokio::time::timeout;
 
@@ -12,11 +11,10 @@ use super::Workload;
 use super::jobs::{REQUESTS_IN_FLIGHT, for_each_number};
 use crate::backend::Connection;
 use crate::keys::numbered;
-use crate::options::Protocol;
 use crate::tally::Operation;
 use crate::terminal::say;
 
-const REVOKE_TIMEOUT: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Workload {
     pub async fn revoke_leases<C: Connection>(&self, connections: &[C]) -> anyhow::Result<()> {
@@ -26,39 +24,45 @@ impl Workload {
         }
         say(format_args!("revoking {} leases", leases.len()));
         let revoke = async |connection: &C, number: usize| {
-            let outcome = timeout(REVOKE_TIMEOUT, connection.revoke(leases[number])).await?;
+            let outcome = timeout(REQUEST_TIMEOUT, connection.revoke(leases[number])).await?;
             let has_expired = |error: &anyhow::Error| error.to_string().contains(&Error::LeaseNotFound.to_string());
             outcome.or_else(|error| if has_expired(&error) { Ok(()) } else { Err(error) })
         };
         for_each_number(connections, leases.len(), REQUESTS_IN_FLIGHT, revoke).await.context("can't revoke the leases")
     }
 
-    /// Deletes only the numbers that this run used, and not all that lies under the prefix.
+    /// Deletes key by key, since a range could hold a user's keys that sort among the numbered ones.
     pub async fn delete_keys<C: Connection>(&self, connections: &[C]) -> anyhow::Result<()> {
-        say("deleting the generator's keys");
-        for (prefix, count) in self.families() {
-            let deleted = if self.options.target.protocol == Protocol::Valkey {
-                let delete = async |connection: &C, number| {
-                    connection.delete(Span::key(numbered(&prefix, number))).await.map(drop)
-                };
-                for_each_number(connections, count, REQUESTS_IN_FLIGHT, delete).await
-            } else {
-                connections[0].delete(Span::between(numbered(&prefix, 0), numbered(&prefix, count))).await.map(drop)
-            };
-            deleted.context("can't delete the keys")?;
-        }
-        Ok(())
-    }
-
-    /// Each prefix that the workload numbers keys under, and how many numbers. Leased keys go with their leases.
-    fn families(&self) -> Vec<(Bytes, usize)> {
         use Operation::{Add, Expiry, Lease, LeaseKeepalive};
-        let mut families = Vec::new();
-        if self.mix.operations().any(|operation| !matches!(operation, Add | Expiry | Lease | LeaseKeepalive)) {
-            let count = self.unused_number.load(Relaxed);
-            families.extend(self.keys.prefixes().iter().map(|prefix| (prefix.clone(), count)));
-        }
-        families.extend(self.mix.has_any(&[Add]).then(|| (self.counter_prefix.clone(), self.keys.count())));
-        families
+        // Leased keys go with their leases.
+        let has_keys = self.mix.operations().any(|each| !matches!(each, Add | Expiry | Lease | LeaseKeepalive));
+        let key_count = if has_keys { self.unused_number.load(Relaxed) } else { 0 };
+        let count = key_count + if self.mix.has_any(&[Add]) { self.keys.count() } else { 0 };
+        say(format_args!("deleting {count} keys"));
+        let delete = async |connection: &C, number: usize| {
+            let counter = number.checked_sub(key_count).map(|number| numbered(&self.counter_prefix, number));
+            let key = counter.unwrap_or_else(|| self.keys.key(number));
+            timeout(REQUEST_TIMEOUT, connection.delete(Span::key(key))).await?.map(drop)
+        };
+        for_each_number(connections, count, REQUESTS_IN_FLIGHT, delete).await.context("can't delete the keys")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use crate::backend::fake::{Fake, workload};
+    use crate::worker::event_loop;
+
+    #[test]
+    fn a_clean_up_spares_keys_that_sort_among_the_generators() {
+        let own = ["/k/0000000000", "/k/0000000019", "/k/counter/0000000000", "/k/counter/0000000019"];
+        let others = ["/k/0000000001/note", "/k/000000001", "/k/0000000020", "/k/counter/0000000003x"];
+        let store = [Fake::default()];
+        store[0].keys.borrow_mut().extend(own.into_iter().chain(others).map(Bytes::from));
+        let workload = workload("mix --mix put=1,add=1 --prefix /k/ --keys 20 --clean-up");
+        event_loop().unwrap().block_on(workload.delete_keys(&store)).unwrap();
+        assert_eq!(store[0].keys.take(), others.map(Bytes::from).into());
     }
 }
