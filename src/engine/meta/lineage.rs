@@ -69,6 +69,15 @@ impl Lineage {
         self.gaps.iter().find(|gap| gap.last_kept < revision && revision < gap.resumed).map(|gap| gap.resumed)
     }
 
+    /// The revision that is `count` of this cluster's own before `present`, so never one in a gap.
+    pub fn count_back(&self, present: Revision, count: i64) -> Revision {
+        let passed = self.gaps.iter().rev().filter(|gap| gap.resumed <= present);
+        passed.fold(Revision(present.0.saturating_sub(count)), |revision, gap| {
+            let lost = gap.resumed.0 - gap.last_kept.0 - 1;
+            if revision < gap.resumed { Revision(revision.0.saturating_sub(lost)) } else { revision }
+        })
+    }
+
     pub fn check(&self, revision: Revision) -> Result<(), Error> {
         self.resumption_after(revision).map_or(Ok(()), |_| Err(Error::Compacted))
     }
@@ -109,6 +118,16 @@ mod tests {
     fn a_clock_that_is_behind_still_gives_a_long_jump_and_not_the_same_twice() {
         let [first, second] = [1, 2].map(|entropy| jump(Revision(50), 0, entropy).1.0);
         assert!(first.min(second) > 1 << 40 && first != second);
+    }
+
+    #[test]
+    fn counting_back_passes_over_gaps() {
+        let gap = |last_kept, resumed| Gap { last_kept: Revision(last_kept), resumed: Revision(resumed) };
+        let lineage = Lineage { gaps: vec![gap(50, 1000), gap(1001, 5000)], ..Lineage::default() };
+        let back = |present, count| lineage.count_back(Revision(present), count).0;
+        assert_eq!([0, 1, 2, 3, 4, 5].map(|count| back(5001, count)), [5001, 5000, 1001, 1000, 50, 49]);
+        assert_eq!(back(1001, 2), 50);
+        assert!(back(5001, i64::MAX) < 0);
     }
 
     #[test]

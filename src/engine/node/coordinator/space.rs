@@ -40,7 +40,7 @@ impl Coordinator {
             tracing::warn!(quota_bytes = self.node.settings.quota_bytes, "the data has outgrown its quota");
             errands.push(Errand::Call(Box::new(Request::Alarm(AlarmRequest::Raise(alarm)))));
         }
-        let due = self.due_compaction(now, present).filter(|revision| *revision > policy.compacted);
+        let due = self.due_compaction(now, present, policy).filter(|revision| *revision > policy.compacted);
         if let Some(revision) = due.filter(|_| matches!(self.stage, Stage::Reigning(_))) {
             errands.push(Errand::Call(Box::new(Request::Compact { revision, physical: false })));
         }
@@ -63,7 +63,7 @@ impl Coordinator {
         earlier.is_some_and(|excess| excess.applied <= present)
     }
 
-    fn due_compaction(&mut self, now: Moment, present: Revision) -> Option<Revision> {
+    fn due_compaction(&mut self, now: Moment, present: Revision, policy: &Policy) -> Option<Revision> {
         let (settings, space) = (&self.node.settings, &mut self.space);
         match settings.auto_compaction? {
             AutoCompaction::Revisions(count) => {
@@ -72,7 +72,7 @@ impl Coordinator {
                 let is_time = now - *space.sampled.get_or_insert(now) >= settings.limits.revision_compaction_interval;
                 (is_time || room_bytes < space.room_bytes_max / SCARCE_ROOM_FRACTION).then(|| {
                     (space.sampled, space.room_bytes_max) = (Some(now), room_bytes);
-                    Revision(present.0.saturating_sub(count))
+                    policy.lineage.count_back(present, count)
                 })
             }
             AutoCompaction::Periodic(retention) => {
