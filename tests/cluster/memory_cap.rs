@@ -57,6 +57,20 @@ fn the_cap_ends_a_node_that_holds_more() {
 }
 
 #[test]
+fn a_restart_fits_where_the_logs_and_their_history_would_not() {
+    let mut node = Node::alone(&["--shards=4"]);
+    let client = node.client();
+    for round in 0..CAP_MIB * 3 / 4 {
+        let revision = client.put(format!("key{}", round % 16), vec![7; MIB]).wait().unwrap();
+        client.compact(revision).wait().unwrap();
+    }
+    node.kill();
+    node.start_with(under_limit(&format!("-c 0 && ulimit -d {}", CAP_MIB << 10)));
+    node.wait_until_serving();
+    assert_eq!(node.client().get("key0").wait().unwrap().unwrap().value().len(), MIB);
+}
+
+#[test]
 fn a_native_frame_of_gigabytes_is_refused_by_its_header() {
     let node = capped_node();
     let mut start = Vec::new();

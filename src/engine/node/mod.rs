@@ -4,6 +4,7 @@
 //! completions from its driver. Core 0 also runs the coordinator, which holds the node's one election timer.
 
 mod access;
+mod compactions;
 mod coordinator;
 mod core;
 mod epoch;

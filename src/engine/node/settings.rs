@@ -82,6 +82,9 @@ impl Settings {
     }
 }
 
+/// However little there is of memory or disk, a shard's log may reach this size between checkpoints.
+const CHECKPOINT_LOG_BYTES_LEAST: u64 = 4 << 20;
+
 #[derive(Clone, Debug)]
 pub struct NodeLimits {
     /// Requests that one core holds unanswered. More are refused.
@@ -129,6 +132,20 @@ impl Default for NodeLimits {
 }
 
 impl NodeLimits {
+    /// Shrinks what each shard keeps on disk, where the defaults of all together would be large beside the node's
+    /// memory, which bounds its data, or beside the disk's free space.
+    pub fn fit_storage(&mut self, shard_count: usize, memory_bytes: u64, free_bytes: u64) {
+        let share = |bytes: u64| bytes / shard_count as u64;
+        let log_bytes = share((memory_bytes / 4).min(free_bytes / 16)).max(CHECKPOINT_LOG_BYTES_LEAST);
+        self.checkpoint_log_bytes_min = self.checkpoint_log_bytes_min.min(log_bytes);
+        // A power of two, so that the next start most likely comes to the same size, and can reuse the segments.
+        let segment_bytes = 1 << (self.checkpoint_log_bytes_min / 4).ilog2();
+        let storage = &mut self.storage;
+        storage.segment_bytes_max = storage.segment_bytes_max.min(segment_bytes);
+        let spares = share((memory_bytes / 2).min(free_bytes / 8)) / storage.segment_bytes_max;
+        storage.spare_segments_max = storage.spare_segments_max.min(spares as usize);
+    }
+
     /// NodeLimits that make the rare paths common.
     pub fn tiny() -> Self {
         Self {
@@ -145,5 +162,30 @@ impl NodeLimits {
             revision_compaction_interval: Duration::from_secs(1),
             storage: storage::StorageLimits::tiny(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// The log between checkpoints, a segment and the spares, in MiB for each shard.
+    fn fitted(shard_count: usize, memory_bytes: u64, free_bytes: u64) -> [u64; 3] {
+        let mut limits = NodeLimits::default();
+        limits.fit_storage(shard_count, memory_bytes, free_bytes);
+        let segment_bytes = limits.storage.segment_bytes_max;
+        [limits.checkpoint_log_bytes_min, segment_bytes, segment_bytes * limits.storage.spare_segments_max as u64]
+            .map(|bytes| bytes >> 20)
+    }
+
+    #[test]
+    fn storage_shrinks_only_where_memory_or_disk_is_short() {
+        assert_eq!(fitted(15, 16 * GIB, 100 * GIB), [64, 16, 512]);
+        assert_eq!(fitted(1, GIB, 4 * GIB), [64, 16, 512]);
+        assert_eq!(fitted(15, GIB, 100 * GIB), [17, 4, 32]);
+        assert_eq!(fitted(15, 16 * GIB, 2 * GIB), [8, 2, 16]);
+        assert_eq!(fitted(64, GIB / 4, 0), [4, 1, 0]);
     }
 }

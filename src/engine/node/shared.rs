@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::compactions::Compactions;
 use super::epoch::Epoch;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
 use super::quota::Usage;
@@ -32,6 +33,7 @@ pub struct Node {
     pub(super) shards: Box<[SharedShard]>,
     pub(super) cores: Box<[CachePadded<SharedCore>]>,
     pub(super) visibility: Mutex<Visibility>,
+    pub(super) compactions: Compactions,
     /// Copies of the visibility's position and of whether it may be served, for readers that take no lock.
     pub(super) exposed: CachePadded<AtomicPosition>,
     pub(super) is_serving: AtomicBool,
@@ -121,6 +123,7 @@ impl Node {
             settings,
             host,
             visibility: Mutex::default(),
+            compactions: Compactions::default(),
             exposed: CachePadded::new(AtomicPosition::new(Position::default())),
             is_serving: AtomicBool::new(false),
             policy_version: Version::default(),
@@ -180,6 +183,10 @@ impl Node {
     /// True if the term is new to this node.
     pub(super) fn raise_term(&self, term: Term) -> bool {
         self.term.fetch_max(term.0, AcqRel) < term.0
+    }
+
+    pub(super) fn retained_log_bytes_per_shard(&self) -> usize {
+        self.settings.limits.retained_log_bytes / self.shards.len()
     }
 
     pub(super) fn all_shards(&self) -> ShardSet {

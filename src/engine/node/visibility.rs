@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Node;
+use super::compactions::Stated;
 use super::epoch::Epoch;
 use super::mail::Outbox;
 use super::shard_state::Policy;
@@ -20,12 +21,12 @@ use crate::engine::types::{LogIndex, Position, Seq, ShardId};
 pub(super) struct Visibility {
     /// A frontier that some primary published, and up to which every local shard holds every record.
     position: Position,
-    /// As of `position`, or of the meta shard's checkpoint if that is later.
+    /// As of `position`, or of the meta shard's part in `floor` if that is later.
     meta: Meta,
     /// The changes that the meta shard has applied above `position`, in order.
     unexposed: VecDeque<(Seq, MetaChange)>,
     notices: Notices,
-    /// The latest checkpoint loaded. It may lack the history that an earlier position needs.
+    /// The latest checkpoint loaded, or frontier skipped to. A shard may lack what an earlier position needs.
     floor: Position,
     /// A frontier has been confirmed by a quorum since the process started. Until then this node may be behind what
     /// it showed in an earlier life.
@@ -152,6 +153,29 @@ impl Node {
         self.update_serving(&visibility);
     }
 
+    /// A shard that holds every record up to a published frontier will keep nothing for the sake of earlier ones.
+    /// Returns the revision below which it may discard history.
+    pub(super) fn raise_floor(&self, shard: ShardId, stated: Stated) -> Revision {
+        let compaction = self.compactions.settled(stated);
+        let mut visibility = self.visibility.lock();
+        visibility.floor = visibility.floor.max(stated.frontier).max(compaction.position);
+        self.update_serving(&visibility);
+        if shard == ShardId::META {
+            self.apply_staged(&mut visibility, stated.frontier.seq);
+        }
+        // Changes above the shard's own frontier may yet be undone, whatever has been compacted since.
+        compaction.mark.max(visibility.meta.compacted).min(stated.frontier.revision)
+    }
+
+    fn apply_staged(&self, visibility: &mut Visibility, through: Seq) {
+        while let Some((_, change)) = visibility.unexposed.pop_front_if(|(seq, _)| *seq <= through) {
+            visibility.meta.apply(&change);
+            if !change.is_about_leases() {
+                self.note_new_policy(&visibility.meta);
+            }
+        }
+    }
+
     pub(super) fn is_withdrawn(&self) -> bool {
         self.visibility.lock().is_withdrawn
     }
@@ -194,12 +218,7 @@ impl Node {
             return;
         }
         visibility.position = position;
-        while let Some((_, change)) = visibility.unexposed.pop_front_if(|(seq, _)| *seq <= position.seq) {
-            visibility.meta.apply(&change);
-            if !change.is_about_leases() {
-                self.note_new_policy(&visibility.meta);
-            }
-        }
+        self.apply_staged(visibility, position.seq);
         // After the policy's version, so that whoever reads at this position checks against its permissions.
         self.exposed.store(position);
         self.update_serving(visibility);

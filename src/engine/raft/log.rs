@@ -7,11 +7,6 @@ use bytes::Bytes;
 use crate::api::Term;
 use crate::engine::types::{Configuration, Entry, EntryId, EntryKind, LogIndex, RecoveredLog, decode};
 
-/// The memory that an entry takes, which is also about what it takes on the wire.
-pub(super) fn size_bytes(entry: &Entry) -> usize {
-    size_of::<Entry>() + entry.data.len()
-}
-
 /// Invariant: `base <= commit <= last`, `base <= written <= last` and `durable <= last`.
 #[derive(Debug)]
 pub(super) struct Log {
@@ -134,7 +129,7 @@ impl Log {
             let configuration = decode(&entry.data).expect("a configuration is checked before it enters a log");
             self.configurations.push((entry.id.index, configuration));
         }
-        self.bytes += size_bytes(&entry);
+        self.bytes += entry.size_bytes();
         self.entries.push_back(entry);
     }
 
@@ -142,7 +137,7 @@ impl Log {
     pub fn truncate_after(&mut self, kept: LogIndex) {
         assert!(kept >= self.commit, "a committed entry is never removed");
         let removed = self.entries.drain((kept.0 - self.base.index.0) as usize..);
-        self.bytes -= removed.map(|entry| size_bytes(&entry)).sum::<usize>();
+        self.bytes -= removed.map(|entry| entry.size_bytes()).sum::<usize>();
         self.configurations.truncate(self.configuration_place(kept) + 1);
         self.written = self.written.min(kept);
         self.durable = self.durable.min(kept);
@@ -152,7 +147,7 @@ impl Log {
         assert!(through <= self.commit, "only committed entries are compacted");
         let Some(base) = self.id_at(through.min(self.written)) else { return };
         let removed = self.entries.drain(..(base.index.0 - self.base.index.0) as usize);
-        self.bytes -= removed.map(|entry| size_bytes(&entry)).sum::<usize>();
+        self.bytes -= removed.map(|entry| entry.size_bytes()).sum::<usize>();
         self.configurations.drain(..self.configuration_place(base.index));
         self.base = base;
     }

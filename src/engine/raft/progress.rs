@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::log::{Log, size_bytes};
+use super::log::Log;
 use super::message::{Attempt, Body};
 use super::{Action, Config, Message, RoundId};
 use crate::api::{MemberId, Term};
@@ -167,10 +167,10 @@ impl Progress {
 fn next_batch(log: &Log, after: LogIndex, bytes_max: usize) -> (Vec<Entry>, usize) {
     let (mut entries, mut bytes) = (Vec::new(), 0);
     for entry in log.after(after) {
-        if !entries.is_empty() && bytes + size_bytes(entry) > bytes_max {
+        if !entries.is_empty() && bytes + entry.size_bytes() > bytes_max {
             break;
         }
-        bytes += size_bytes(entry);
+        bytes += entry.size_bytes();
         entries.push(entry.clone());
     }
     (entries, bytes)

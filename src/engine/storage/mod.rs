@@ -29,7 +29,7 @@ pub use files::Files;
 pub use frame::{BLOCK_BYTES, FORMAT_VERSION, Frame};
 pub use limits::StorageLimits;
 pub use names::{FileName, SHARDS_DIRECTORY, shard_directory};
-pub use recovery::{Load, Retained};
+pub use recovery::{Load, Retained, Take};
 pub use replace::replace_shards;
 pub use request::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest};
 pub use shard_storage::{ShardStorage, StorageEvent};

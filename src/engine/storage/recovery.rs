@@ -25,10 +25,13 @@ use super::names::{FileName, Segment, shard_directory};
 use super::record::Assembler;
 use super::replay::Replay;
 use super::segments::Segments;
-use crate::engine::types::{EntryId, RecoveredLog, ShardId, Undecodable};
+use crate::engine::types::{Entry, EntryId, RecoveredLog, ShardId, Undecodable};
 
 /// Takes a checkpoint's chunks, in order.
 pub type Load<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), Undecodable>;
+
+/// Takes the committed entries after the checkpoint, in order, as they are read.
+pub type Take<'a> = &'a mut dyn FnMut(Entry) -> Result<(), Undecodable>;
 
 /// What a shard's directory holds. Opening and recovering through it write nothing.
 pub struct Retained {
@@ -96,10 +99,16 @@ impl Retained {
     /// Loads the checkpoint at `place` in [`Retained::bases`], and returns the log after it as it stood before any
     /// reset to a later checkpoint. The hard state is the newest.
     pub fn recover(&self, files: &mut dyn Files, place: usize, load: Load<'_>) -> Result<RecoveredLog, StorageError> {
-        Ok(self.scan(files, self.checkpoints[place], load)?.replay.finish())
+        Ok(self.scan(files, self.checkpoints[place], load, None)?.replay.finish())
     }
 
-    pub(super) fn scan(&self, files: &mut dyn Files, from: Checkpoint, load: Load<'_>) -> Result<Scan, StorageError> {
+    pub(super) fn scan(
+        &self,
+        files: &mut dyn Files,
+        from: Checkpoint,
+        load: Load<'_>,
+        mut take: Option<Take<'_>>,
+    ) -> Result<Scan, StorageError> {
         let head = checkpoint::read(files, self.shard, self.manifest, from.number, Some(load))?;
         let mut scan = Scan {
             replay: Replay::new(head.base),
@@ -110,7 +119,7 @@ impl Retained {
             generation: 0,
             assembler: Assembler::default(),
         };
-        while self.follow_segment(files, &mut scan)? {
+        while self.follow_segment(files, &mut scan, &mut take)? {
             (scan.segment, scan.offset) = (scan.segment + 1, 0);
         }
         scan.end.last = scan.replay.last();
@@ -118,7 +127,12 @@ impl Retained {
     }
 
     /// Replays one segment. Returns whether it is full, so that the log goes on in the next.
-    fn follow_segment(&self, files: &mut dyn Files, scan: &mut Scan) -> Result<bool, StorageError> {
+    fn follow_segment(
+        &self,
+        files: &mut dyn Files,
+        scan: &mut Scan,
+        take: &mut Option<Take<'_>>,
+    ) -> Result<bool, StorageError> {
         let Some(&(segment, real_bytes)) = self.segments.get(&scan.segment) else {
             let path = format!("{}/{:012}-*.wal", shard_directory(self.shard), scan.segment);
             return Err(Fault::Missing("this segment of the log, or a checkpoint that replaced it,").of(&path));
@@ -129,7 +143,7 @@ impl Retained {
         }
         let bytes = self.read_segment(files, segment)?;
         while let Some(found) = self.frame_at(bytes, segment, scan.offset, scan.generation) {
-            scan.take(&found, self.manifest).map_err(|fault| fault.at(&path, scan.offset))?;
+            scan.replay_frame(&found, self.manifest, take).map_err(|fault| fault.at(&path, scan.offset))?;
         }
         if scan.offset == segment.bytes {
             return Ok(true);
@@ -197,7 +211,12 @@ fn is_whole(segment: Segment, real_bytes: u64) -> bool {
 }
 
 impl Scan {
-    fn take(&mut self, found: &Found<'_>, manifest: Manifest) -> Result<(), Fault> {
+    fn replay_frame(
+        &mut self,
+        found: &Found<'_>,
+        manifest: Manifest,
+        take: &mut Option<Take<'_>>,
+    ) -> Result<(), Fault> {
         if found.version > FORMAT_VERSION {
             return Err(Fault::NewerFormat(found.version));
         }
@@ -205,7 +224,7 @@ impl Scan {
             return Err(Fault::Damaged("the log is newer than the shard's manifest"));
         }
         self.assembler.feed(self.segment, found.payload, |segment, record| {
-            let last_before = self.replay.apply(record)?;
+            let last_before = self.replay.apply(record, take)?;
             self.end.starts.note(Start { segment, last_before });
             Ok(())
         })?;

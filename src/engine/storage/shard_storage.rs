@@ -12,7 +12,7 @@ use super::limits::{FIRST_SEGMENT_BYTES, StorageLimits};
 use super::log_writer::LogWriter;
 use super::manifest::Manifest;
 use super::names::{FileName, SHARDS_DIRECTORY, Segment, shard_directory};
-use super::recovery::{Load, Retained};
+use super::recovery::{Load, Retained, Take};
 use super::request::{DiskCompletion, DiskOperation, DiskQueue, DiskRequest, Step, perform};
 use super::segments::Segments;
 use crate::engine::types::{EntryId, LogWrite, Moment, RecoveredLog, ShardId, WriteId};
@@ -96,10 +96,21 @@ impl ShardStorage {
         limits: StorageLimits,
         load: Load<'_>,
     ) -> Result<(Self, RecoveredLog), StorageError> {
+        Self::open_streaming(files, shard, limits, load, None)
+    }
+
+    /// The same, but the log that is returned starts after the last entry that `take` was given.
+    pub fn open_streaming(
+        files: &mut dyn Files,
+        shard: ShardId,
+        limits: StorageLimits,
+        load: Load<'_>,
+        take: Option<Take<'_>>,
+    ) -> Result<(Self, RecoveredLog), StorageError> {
         limits.assert_valid();
         let retained = Retained::open(files, shard)?;
         let newest = *retained.checkpoints.last().expect("a shard that opens has a checkpoint");
-        let scan = retained.scan(files, newest, load)?;
+        let scan = retained.scan(files, newest, load, take)?;
         if scan.replay.is_superseded() {
             return Err(Fault::Missing("the checkpoint that the log follows").of(&shard_directory(shard)));
         }

@@ -45,6 +45,13 @@ pub struct Entry {
     pub data: Bytes,
 }
 
+impl Entry {
+    /// The memory that it takes, which is also about what it takes on the wire.
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.data.len()
+    }
+}
+
 /// What a node must remember so that it never votes twice in a term.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub struct HardState {

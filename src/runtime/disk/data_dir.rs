@@ -129,6 +129,12 @@ impl DataDir {
         self.path.join(STORE)
     }
 
+    /// The space that this user may still fill on the directory's file system.
+    pub fn free_bytes(&self) -> anyhow::Result<u64> {
+        let space = rustix::fs::statvfs(&self.path).with_context(|| format!("can't measure {:?}", self.path))?;
+        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+
     /// `None` if the directory has no member yet.
     pub fn identity(&self) -> anyhow::Result<Option<MemberIdentity>> {
         if !self.store().try_exists().with_context(|| format!("can't read {:?}", self.path))? {

@@ -6,7 +6,7 @@
 
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -18,6 +18,7 @@ use super::clients::serve_client;
 use super::clock::{Doorbells, random_bytes};
 use super::driver::Driver;
 use super::mail::{Letter, Mail, Report};
+use crate::config::available_memory_bytes;
 use crate::engine::node::{Core, Shard};
 use crate::engine::types::ShardId;
 use crate::engine::watch;
@@ -33,6 +34,9 @@ const RING_DEPTH: usize = 256;
 
 /// The deepest transaction is walked by recursion, with large frames in a debug build.
 const STACK_BYTES: usize = 16 << 20;
+/// An executor that is opening its shards has two read buffers, of up to a segment each. As many open at once as the
+/// node has this much memory for, so that the buffers take an eighth of it at most.
+const MEMORY_BYTES_PER_OPENER: u64 = 256 << 20;
 
 /// What every executor is given.
 pub struct Fleet {
@@ -45,6 +49,8 @@ pub struct Fleet {
     pub shard_count: usize,
     pub watch_limits: watch::WatchLimits,
     pub client_cert_auth: bool,
+    /// Set for each executor once its shards are open.
+    pub opened: Vec<OnceLock<()>>,
     /// The engine wants every shard open before any core runs.
     pub all_open: Barrier,
 }
@@ -60,6 +66,7 @@ pub fn spawn(
         let made = make(cpu).with_context(|| format!("can't start executor {index}"));
         match made.and_then(|executor| Ok((executor, open_shards(&fleet, index)?))) {
             Ok((executor, shards)) => {
+                fleet.opened[index].get_or_init(|| ());
                 fleet.all_open.wait();
                 fleet.doorbells.of(index).run(&executor, serve(&fleet, index, shards, letters));
             }
@@ -77,6 +84,10 @@ pub fn make(cpu: Option<usize>) -> anyhow::Result<glommio::LocalExecutor> {
 }
 
 fn open_shards(fleet: &Fleet, index: usize) -> anyhow::Result<Vec<Shard>> {
+    let openers_max = (available_memory_bytes() / MEMORY_BYTES_PER_OPENER).max(1) as usize;
+    if let Some(earlier) = index.checked_sub(openers_max) {
+        fleet.opened[earlier].wait();
+    }
     let mut files = RealFiles::new(&fleet.store);
     let own = (index..fleet.shard_count).step_by(fleet.mail.core_count());
     let shards =

@@ -1,6 +1,6 @@
 //! From a configuration to a serving node.
 
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -13,7 +13,7 @@ use super::preflight::Cores;
 use super::supervisor::Supervisor;
 use super::{logging, preflight};
 use crate::api::Term;
-use crate::config::{ClusterState, Config, TlsOptions, default_shard_count, urls};
+use crate::config::{ClusterState, Config, TlsOptions, available_memory_bytes, default_shard_count, urls};
 use crate::engine::node::{Identity, Image, Node};
 use crate::metrics::Families;
 use crate::runtime::disk::data_dir::{DataDir, MemberIdentity};
@@ -73,7 +73,9 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let (cluster, member, client_urls) = (identity.cluster(), identity.member(), urls(&config.advertise_client));
     let named =
         Identity { cluster, member, name: config.founding.name, client_urls, shard_count, core_count: cpus.len() };
-    let node = Node::new(named, config.settings, doorbells.clone());
+    let mut settings = config.settings;
+    settings.limits.fit_storage(shard_count, available_memory_bytes(), directory.free_bytes()?);
+    let node = Node::new(named, settings, doorbells.clone());
     let fleet = Arc::new(Fleet {
         gate: Gate::new(
             identity,
@@ -92,6 +94,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
         shard_count,
         watch_limits: config.watch_limits,
         client_cert_auth: config.client_cert_auth,
+        opened: cpus.iter().map(|_| OnceLock::new()).collect(),
         all_open: Barrier::new(cpus.len()),
     });
     fleet.doorbells.start_clock(fleet.shared.node().settings().heartbeat)?;

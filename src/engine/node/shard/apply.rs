@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 
 use super::Shard;
+use crate::api::Revision;
 use crate::engine::mvcc::{ArchivedEffect, Budget, Garbage, WARMED_KEYS};
 use crate::engine::node::Node;
+use crate::engine::node::compactions::Stated;
 use crate::engine::node::image::{Head, ImageWriter, ShardImage};
 use crate::engine::order::{ArchivedCommand, ArchivedRecord, Command, Ledger, PositionCell};
 use crate::engine::types::{Entry, EntryKind, LogIndex, Position, Seq, ShardId, Undecodable, access, owned};
@@ -22,12 +24,43 @@ pub(super) struct Applier {
     undoing: Option<Position>,
     /// The partition that a snapshot replaced.
     garbage: Garbage,
+    /// By the last batch applied.
+    stated: Stated,
     pub ledger: Ledger,
 }
 
 impl Applier {
+    /// Replaces the shard's state with a checkpoint's.
+    pub fn install(node: &Node, shard: ShardId, image: ShardImage) -> Self {
+        let Head { position, base, .. } = image.head;
+        node.rebase(position, (shard == ShardId::META).then_some(image.meta));
+        let mut slot = node.slot(shard);
+        slot.receipts = image.receipts;
+        let replaced = std::mem::replace(&mut slot.partition, image.partition);
+        drop(slot);
+        let mut applier = Self { applied: base.index, kept: position, ..Self::default() };
+        replaced.discard(&mut applier.garbage);
+        applier.ledger.state(position);
+        applier
+    }
+
+    pub fn stated(&self) -> Position {
+        self.stated.frontier
+    }
+
+    /// Takes the frontier that the log last stated as a checkpoint's would be taken: its entries become final, and
+    /// the node serves nothing earlier. Returns the revision below which history may be discarded.
+    pub fn skip_to_stated(&mut self, node: &Node, shard: ShardId) -> Revision {
+        self.kept = self.kept.max(self.stated.frontier);
+        node.raise_floor(shard, self.stated)
+    }
+
     pub fn applied(&self) -> LogIndex {
         self.applied
+    }
+
+    pub fn set_applied(&mut self, index: LogIndex) {
+        self.applied = index;
     }
 
     /// Records that the primary applied as it evaluated them are now committed, in the entry at `index`.
@@ -43,14 +76,24 @@ impl Applier {
     }
 
     /// True once the whole entry is applied. Until then it must be given again.
-    fn apply(&mut self, node: &Node, shard: ShardId, entry: &Entry, budget: &mut Budget) -> Result<bool, Undecodable> {
+    pub fn apply(
+        &mut self,
+        node: &Node,
+        shard: ShardId,
+        entry: &Entry,
+        budget: &mut Budget,
+    ) -> Result<bool, Undecodable> {
         if entry.kind != EntryKind::Command {
             return Ok(true);
         }
         Ok(match access::<Command>(&entry.data)? {
             ArchivedCommand::Begin { cut } => self.void_above(node, shard, owned(cut), budget),
             ArchivedCommand::Batch { frontier, records } => {
-                self.ledger.state(owned(frontier));
+                self.stated = Stated { term: entry.id.term, frontier: owned(frontier) };
+                self.ledger.state(self.stated.frontier);
+                if shard == ShardId::META {
+                    node.compactions.note_batch(self.stated, records);
+                }
                 self.apply_records(node, shard, entry.id.index, records, budget)
             }
         })
@@ -123,7 +166,7 @@ fn undo_step(node: &Node, shard: ShardId, kept: Position, budget: &mut Budget) -
 
 impl Shard {
     pub(super) fn set_applied(&mut self, index: LogIndex) {
-        self.applier.applied = index;
+        self.applier.set_applied(index);
         self.node.gauges(self.id).applied_index.set(index.0);
     }
 
@@ -168,18 +211,10 @@ impl Shard {
         self.set_applied(resume_after);
     }
 
-    /// Replaces the shard's state with a checkpoint's.
     pub(super) fn install(&mut self, image: ShardImage) {
         let Head { position, base, .. } = image.head;
         self.node.gauges(self.id).discarded_revision.set(0);
-        self.node.rebase(position, (self.id == ShardId::META).then_some(image.meta));
-        let mut slot = self.node.slot(self.id);
-        slot.receipts = image.receipts;
-        let replaced = std::mem::replace(&mut slot.partition, image.partition);
-        drop(slot);
-        self.applier = Applier { kept: position, ..Applier::default() };
-        replaced.discard(&mut self.applier.garbage);
-        self.applier.ledger.state(position);
+        self.applier = Applier::install(&self.node, self.id, image);
         self.upkeep.note_checkpoint(position, base);
         self.upkeep.forget_discards();
         self.set_applied(base.index);

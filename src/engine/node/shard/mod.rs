@@ -4,6 +4,7 @@ mod apply;
 mod health;
 mod lead;
 mod receive;
+mod restart;
 mod send;
 mod upkeep;
 
@@ -14,9 +15,9 @@ use self::apply::Applier;
 use self::health::Health;
 use self::lead::{Bid, Lead};
 use self::receive::Incoming;
+use self::restart::{Restarted, restart};
 use self::send::Outgoing;
 use self::upkeep::Upkeep;
-use super::image::ImageReader;
 use super::mail::{CoordinatorEvent, GroupOrder, Outbox};
 use super::message::{Body, SnapshotPart};
 use super::{Halt, Node, Output, PeerMessage};
@@ -55,13 +56,11 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Loads the checkpoint and applies the log as far as it is known to be committed.
+    /// Loads the checkpoint and applies the log as far as it is known to be committed. The meta shard must be
+    /// opened first, or on another thread: the others keep pace with it, to learn what has been compacted.
     pub fn open(node: &Arc<Node>, id: ShardId, files: &mut dyn Files, now: Moment) -> Result<Self, StorageError> {
         let settings = &node.settings;
-        let mut reader = ImageReader::default();
-        let (storage, log) =
-            ShardStorage::open(files, id, settings.limits.storage.clone(), &mut |chunk| reader.load(id, chunk))?;
-        let image = reader.finish();
+        let Restarted { storage, checkpoint, applier, log, configuration } = restart(node, id, files)?;
         let config = raft::Config {
             id: node.identity.member,
             heartbeat: settings.heartbeat,
@@ -73,9 +72,9 @@ impl Shard {
         let mut shard = Self {
             id,
             node: node.clone(),
-            raft: Raft::new(config, log, image.head.configuration.clone(), now),
+            raft: Raft::new(config, log, configuration, now),
             storage,
-            applier: Applier::default(),
+            applier,
             bid: Bid::default(),
             lead: None,
             health: Health::default(),
@@ -90,11 +89,8 @@ impl Shard {
             disk_requests: Vec::new(),
             storage_events: Vec::new(),
         };
-        shard.install(image);
-        while shard.apply_committed() {}
-        if let Some(failure) = shard.failure.take() {
-            return Err(failure);
-        }
+        shard.upkeep.note_checkpoint(checkpoint.position, checkpoint.base);
+        shard.set_applied(shard.applier.applied());
         node.raise_term(shard.raft.last().term);
         shard.publish_sizes();
         shard.publish_report(now, &mut Outbox::default());
@@ -189,7 +185,7 @@ impl Shard {
         self.raft.handle_tick(now);
         self.time_transfers(now, out);
         self.time_incoming(now);
-        self.plan_upkeep();
+        self.plan_upkeep(now);
         self.publish_sizes();
         self.publish_report(now, out);
     }

@@ -5,7 +5,7 @@ use crate::api::Revision;
 use crate::engine::node::image::ImageWriter;
 use crate::engine::node::mail::Outbox;
 use crate::engine::order::PositionCell;
-use crate::engine::types::{EntryId, LogIndex, Position, Seq};
+use crate::engine::types::{EntryId, LogIndex, Moment, Position, Seq};
 
 #[derive(Default)]
 pub(super) struct Upkeep {
@@ -18,6 +18,10 @@ pub(super) struct Upkeep {
     awaited_durable: Option<(Seq, LogIndex)>,
     discard_mark: Option<Revision>,
     discarded: Revision,
+    /// The exposed position, and since when it has stood there with this shard's log stating a later one.
+    outrun: Option<(Position, Moment)>,
+    /// History below this may go, though the node has yet to expose its compaction.
+    skipped_mark: Option<Revision>,
 }
 
 struct Checkpoint {
@@ -34,20 +38,36 @@ impl Upkeep {
 
     /// The partition has been replaced, perhaps by one with more history.
     pub fn forget_discards(&mut self) {
-        self.discard_mark = None;
+        (self.discard_mark, self.skipped_mark) = (None, None);
         self.discarded = Revision::default();
     }
 }
 
 impl Shard {
-    pub(super) fn plan_upkeep(&mut self) {
+    pub(super) fn plan_upkeep(&mut self, now: Moment) {
         self.release_replaced();
+        self.skip_unexposed(now);
         self.trim_log();
-        self.upkeep.discard_mark = self.node.discardable().filter(|mark| *mark > self.upkeep.discarded);
+        let mark = self.node.discardable().max(self.upkeep.skipped_mark);
+        self.upkeep.discard_mark = mark.filter(|mark| *mark > self.upkeep.discarded);
         if self.is_checkpoint_due() {
             let (head, writer) = self.image_writer();
             self.storage.begin_checkpoint(head.base);
             self.upkeep.checkpoint = Some(Checkpoint { position: head.position, writer: Some(writer) });
+        }
+    }
+
+    /// While one shard is catching up the node exposes nothing new, and the others could free neither log nor history.
+    /// One that has outgrown its share goes on alone, as if it had been sent a snapshot.
+    fn skip_unexposed(&mut self, now: Moment) {
+        let exposed = self.node.exposed.load();
+        let since = self.upkeep.outrun.filter(|(at, _)| *at == exposed).map_or(now, |(_, since)| since);
+        self.upkeep.outrun = (self.lead.is_none() && self.applier.stated() > exposed).then_some((exposed, since));
+        if self.upkeep.outrun.is_some()
+            && now - since >= self.node.settings.election_timeout
+            && self.raft.log_bytes() > self.node.retained_log_bytes_per_shard()
+        {
+            self.upkeep.skipped_mark = Some(self.applier.skip_to_stated(&self.node, self.id));
         }
     }
 
@@ -145,7 +165,7 @@ impl Shard {
     fn trim_log(&mut self) {
         let final_index = self.final_index();
         let seats = self.seats();
-        let share_bytes = self.node.settings.limits.retained_log_bytes / self.node.shards.len();
+        let share_bytes = self.node.retained_log_bytes_per_shard();
 
         let mut bytes = self.raft.log_bytes();
         // A follower that is catching up keeps its place for as long as that is cheaper than a snapshot.
@@ -162,7 +182,7 @@ impl Shard {
             }
             through = through.next();
             let entry = self.raft.entry(through).expect("an applied entry after the base is in memory");
-            bytes = bytes.saturating_sub(size_of_val(entry) + entry.data.len());
+            bytes = bytes.saturating_sub(entry.size_bytes());
         }
         self.raft.compact(through);
     }

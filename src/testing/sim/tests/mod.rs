@@ -11,6 +11,7 @@ mod forcing;
 mod leases;
 mod membership;
 mod quota;
+mod memory;
 mod reads;
 mod retries;
 mod revisions;
