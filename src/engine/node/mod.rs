@@ -9,6 +9,7 @@ mod coordinator;
 mod core;
 mod epoch;
 mod evaluate;
+mod flow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod holds;

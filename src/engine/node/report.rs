@@ -31,7 +31,7 @@ pub(super) struct Report {
     /// The group's configuration, this node included.
     pub seats: SmallVec<[Seat; 5]>,
     pub is_configuration_committed: bool,
-    /// Changes whenever entries are applied or replicated, or a snapshot moves.
+    /// Changes whenever entries are applied or replicated, or a snapshot or a slow link moves.
     pub progress: u64,
     /// Entries have waited for the stall timeout with no progress toward a commit.
     pub is_stuck: bool,

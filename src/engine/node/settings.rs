@@ -76,9 +76,14 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// How long a disk write, a commit or a snapshot may make no progress before the node gives up on it.
+    /// How long a disk write or a commit may make no progress before the node gives up on it.
     pub fn stall_timeout(&self) -> Duration {
         self.election_timeout * 5
+    }
+
+    /// How long both ends keep a snapshot that makes no progress, so that it can resume after a break.
+    pub fn snapshot_timeout(&self) -> Duration {
+        self.stall_timeout() * 5
     }
 }
 
@@ -100,6 +105,8 @@ pub struct NodeLimits {
     pub backlog_bytes_max: usize,
     /// Log that a node keeps in memory for followers that are away, over all shards. Past it they get a snapshot.
     pub retained_log_bytes: usize,
+    /// Entries and snapshot chunks on their way to one member, over all shards, on the quickest link.
+    pub link_window_bytes_max: usize,
     /// A shard's log is not worth a checkpoint below this size.
     pub checkpoint_log_bytes_min: u64,
     /// One step of a checkpoint or snapshot.
@@ -121,6 +128,7 @@ impl Default for NodeLimits {
             pipelined_batch_bytes_min: 64 << 10,
             backlog_bytes_max: 2 << 30,
             retained_log_bytes: 128 << 20,
+            link_window_bytes_max: 64 << 20,
             checkpoint_log_bytes_min: 64 << 20,
             chunk_bytes: 256 << 10,
             step_keys: 2048,
@@ -132,9 +140,10 @@ impl Default for NodeLimits {
 }
 
 impl NodeLimits {
-    /// Shrinks what each shard keeps on disk, where the defaults of all together would be large beside the node's
-    /// memory, which bounds its data, or beside the disk's free space.
+    /// Shrinks what each shard keeps on disk or has on its way there, where the defaults of all together would be large
+    /// beside the node's memory, which bounds its data, or beside the disk's free space.
     pub fn fit_storage(&mut self, shard_count: usize, memory_bytes: u64, free_bytes: u64) {
+        self.link_window_bytes_max = self.link_window_bytes_max.min((memory_bytes / 32) as usize);
         let share = |bytes: u64| bytes / shard_count as u64;
         let log_bytes = share((memory_bytes / 4).min(free_bytes / 16)).max(CHECKPOINT_LOG_BYTES_LEAST);
         self.checkpoint_log_bytes_min = self.checkpoint_log_bytes_min.min(log_bytes);
@@ -155,6 +164,7 @@ impl NodeLimits {
             pipelined_batch_bytes_min: 200,
             backlog_bytes_max: 1 << 20,
             retained_log_bytes: 4 << 10,
+            link_window_bytes_max: 64 << 10,
             checkpoint_log_bytes_min: 64 << 10,
             chunk_bytes: 1024,
             step_keys: 4,

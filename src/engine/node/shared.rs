@@ -13,6 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::compactions::Compactions;
 use super::epoch::Epoch;
+use super::flow::FlowControl;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
 use super::quota::Usage;
 use super::report::Report;
@@ -34,6 +35,7 @@ pub struct Node {
     pub(super) cores: Box<[CachePadded<SharedCore>]>,
     pub(super) visibility: Mutex<Visibility>,
     pub(super) compactions: Compactions,
+    pub(super) flow: FlowControl,
     /// Copies of the visibility's position and of whether it may be served, for readers that take no lock.
     pub(super) exposed: CachePadded<AtomicPosition>,
     pub(super) is_serving: AtomicBool,
@@ -124,6 +126,7 @@ impl Node {
             host,
             visibility: Mutex::default(),
             compactions: Compactions::default(),
+            flow: FlowControl::default(),
             exposed: CachePadded::new(AtomicPosition::new(Position::default())),
             is_serving: AtomicBool::new(false),
             policy_version: Version::default(),

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::message::{Attempt, Body};
-use super::progress::Progress;
+use super::progress::{Progress, Usage};
 use super::{Action, Message, Raft, RoundId, State, quorum};
 use crate::api::MemberId;
 use crate::engine::types::{Configuration, Encode, EntryId, EntryKind, LogIndex, Moment};
@@ -113,6 +113,13 @@ impl Raft {
         let heard_at =
             leader.follower(peer).filter(|follower| !follower.is_cut_off).and_then(|follower| follower.heard_at);
         peer == self.config.id || heard_at.is_some_and(|heard_at| self.now - heard_at < self.config.quorum_timeout)
+    }
+
+    /// Reports each follower's traffic, and takes how many bytes may now be in flight to it.
+    pub fn pace(&mut self, mut share_of: impl FnMut(MemberId, Usage) -> usize) {
+        if let State::Leader(leader) = &mut self.state {
+            leader.followers.iter_mut().for_each(|follower| follower.pace(&mut share_of));
+        }
     }
 
     /// The peer's connection broke, so what was in flight may be lost.

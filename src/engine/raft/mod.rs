@@ -22,6 +22,7 @@ use self::leader::Leader;
 use self::log::Log;
 use self::message::Body;
 pub use self::message::Message;
+pub use self::progress::Usage;
 use self::writes::Writes;
 use crate::api::{MemberId, Term};
 use crate::engine::types::{

@@ -21,6 +21,14 @@ enum Flow {
     Snapshot { is_requested: bool },
 }
 
+/// What a group has asked of the link to one follower.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub in_flight_bytes: usize,
+    /// Acknowledged since the last report.
+    pub delivered_bytes: usize,
+}
+
 #[derive(Debug)]
 pub(super) struct Progress {
     pub id: MemberId,
@@ -39,6 +47,9 @@ pub(super) struct Progress {
     /// The last index and the size of each unacknowledged append.
     in_flight: VecDeque<(LogIndex, usize)>,
     in_flight_bytes: usize,
+    delivered_bytes: usize,
+    /// This group's part of what may be in flight on the link.
+    share_bytes: usize,
     is_probe_due: bool,
     has_advanced_since_heartbeat: bool,
 }
@@ -58,6 +69,8 @@ impl Progress {
             attempt: Attempt(0),
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
+            delivered_bytes: 0,
+            share_bytes: usize::MAX,
             is_probe_due: false,
             has_advanced_since_heartbeat: false,
         }
@@ -88,6 +101,7 @@ impl Progress {
         self.matched = self.matched.max(last);
         while let Some((_, bytes)) = self.in_flight.pop_front_if(|(index, _)| *index <= last) {
             self.in_flight_bytes -= bytes;
+            self.delivered_bytes += bytes;
         }
         if self.flow == Flow::Probe && last >= self.sent {
             self.flow = Flow::Replicate;
@@ -111,6 +125,11 @@ impl Progress {
             Some(guess) => self.restart(Flow::Probe, guess.index),
             None => self.restart(Flow::Snapshot { is_requested: false }, self.matched),
         }
+    }
+
+    pub fn pace(&mut self, share_of: impl FnOnce(MemberId, Usage) -> usize) {
+        let delivered_bytes = std::mem::take(&mut self.delivered_bytes);
+        self.share_bytes = share_of(self.id, Usage { in_flight_bytes: self.in_flight_bytes, delivered_bytes }).max(1);
     }
 
     pub fn stop_streaming(&mut self) {
@@ -142,9 +161,9 @@ impl Progress {
         while self.flow == Flow::Replicate
             && self.sent < log.last().index
             && self.in_flight.len() < config.in_flight_appends_max
-            && self.in_flight_bytes < config.in_flight_bytes_max
+            && self.in_flight_bytes < config.in_flight_bytes_max.min(self.share_bytes)
         {
-            let (entries, bytes) = next_batch(log, self.sent, config.append_bytes_max);
+            let (entries, bytes) = next_batch(log, self.sent, config.append_bytes_max.min(self.share_bytes));
             let last = LogIndex(self.sent.0 + entries.len() as u64);
             self.send_append(term, log, entries, out);
             self.sent = last;

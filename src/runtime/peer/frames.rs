@@ -8,8 +8,8 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-/// Far above the largest entry or snapshot chunk.
-pub const FRAME_BYTES_MAX: usize = 256 << 20;
+/// Above the largest entry that any log can hold.
+pub const FRAME_BYTES_MAX: usize = (2 << 30) + (1 << 20);
 pub(super) const LENGTH_BYTES: usize = 4;
 /// A part smaller than this is cheaper to copy than to share.
 const SHARED_PART_BYTES_MIN: usize = 4096;
@@ -29,9 +29,16 @@ pub struct SendQueue {
     /// It follows `parts`.
     gathered: BytesMut,
     bytes: usize,
+    /// Of the frames pushed since the queue was last empty.
+    longest_frame_bytes: usize,
 }
 
 impl SendQueue {
+    /// What waits besides the longest frame, which must get through whatever its size.
+    pub fn backlog_bytes(&self) -> usize {
+        self.bytes.saturating_sub(self.longest_frame_bytes)
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -43,6 +50,8 @@ impl SendQueue {
             (*head, *payloads) = (Vec::new(), Vec::new());
             return false;
         }
+        self.longest_frame_bytes =
+            if self.bytes == 0 { frame_bytes } else { self.longest_frame_bytes.max(frame_bytes) };
         self.bytes += LENGTH_BYTES + frame_bytes;
         self.gathered.extend_from_slice(&(frame_bytes as u32).to_le_bytes());
         if head.len() < SHARED_PART_BYTES_MIN {
@@ -104,6 +113,11 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// True if some of a frame has arrived, after [`Inbox::next_frame`] has found no whole one.
+    pub fn is_within_frame(&self) -> bool {
+        self.filled > 0
+    }
+
     /// The next frame that has wholly arrived.
     pub fn next_frame(&mut self) -> io::Result<Option<Bytes>> {
         let end = self.frame_end()?;

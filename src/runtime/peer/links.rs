@@ -1,4 +1,4 @@
-//! One core's connections to and from other members. Each carries messages one way, and answers to pings the other.
+//! One core's connections to and from other members. Each carries messages one way, and signs of life the other.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use futures::channel::oneshot;
 use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::frames::{FRAME_BYTES_MAX, Inbox, SendQueue};
+use super::frames::{Inbox, SendQueue};
 use super::{Gate, Wire};
 use crate::api::MemberId;
 use crate::engine::node::{Lane, PeerMessage};
@@ -23,9 +23,12 @@ use crate::runtime::net::socket::Stream;
 use crate::serve::Service;
 
 /// The engine's windows keep far below this, unless the peer takes nothing.
-const QUEUED_BYTES_MAX: usize = FRAME_BYTES_MAX;
+const QUEUED_BYTES_MAX: usize = 256 << 20;
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-const PONG: [u8; 1] = [0];
+const PONG: u8 = 0;
+/// Says that part of a frame has just arrived. On a slow link the whole may take longer than any timeout.
+const MOVED: u8 = 1;
+const MOVED_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Links {
     core: usize,
@@ -78,7 +81,7 @@ impl Links {
         let link = self.link(peer, message.lane());
         let (head, payloads) = &mut *self.scratch.borrow_mut();
         let mut outbox = link.outbox.borrow_mut();
-        let is_queued = !link.has_dropped.get() && outbox.bytes() < QUEUED_BYTES_MAX && {
+        let is_queued = !link.has_dropped.get() && outbox.backlog_bytes() < QUEUED_BYTES_MAX && {
             *head = message.encode(std::mem::take(head), payloads);
             outbox.push(head, payloads)
         };
@@ -147,7 +150,11 @@ impl Links {
             let mut is_timed = false;
             poll_fn(|context| {
                 written_bytes += link.write_queued(context, &mut stream)?;
-                if take_pong(context, &mut stream)?
+                let signs = take_signs(context, &mut stream)?;
+                if signs.has_moved && link.lane == Lane::Bulk {
+                    self.service.feed(|core, now| core.handle_link_moved(now, link.peer));
+                }
+                if signs.has_pong
                     && let (Some(sent), Lane::Control) = (ping_sent.take(), link.lane)
                 {
                     link.metrics.round_trip.observe((self.service.now() - sent).as_secs_f64());
@@ -182,7 +189,7 @@ impl Links {
     async fn read_from(&self, peer: MemberId, wire: Wire) -> io::Result<std::convert::Infallible> {
         let mut stream = wire.into_stream().await?;
         let metrics = self.service.metrics().peer(peer);
-        let mut inbox = Inbox::default();
+        let (mut inbox, mut moved_due) = (Inbox::default(), self.service.now());
         loop {
             metrics.received_bytes.inc_by(inbox.fill(&mut stream).await? as u64);
             while let Some(frame) = inbox.next_frame()? {
@@ -193,9 +200,12 @@ impl Links {
                     // It learns of its removal from its next handshake.
                     return Err(io::ErrorKind::ConnectionAborted.into());
                 } else {
-                    stream.write_all(&PONG).await?;
-                    stream.flush().await?;
+                    give_sign(&mut stream, PONG).await?;
                 }
+            }
+            if inbox.is_within_frame() && self.service.now() >= moved_due {
+                moved_due = self.service.now() + MOVED_INTERVAL;
+                give_sign(&mut stream, MOVED).await?;
             }
         }
     }
@@ -222,14 +232,28 @@ impl Link {
     }
 }
 
+async fn give_sign(stream: &mut Stream, sign: u8) -> io::Result<()> {
+    stream.write_all(&[sign]).await?;
+    stream.flush().await
+}
+
+#[derive(Default)]
+struct Signs {
+    has_pong: bool,
+    has_moved: bool,
+}
+
 /// Reading is also how the other end's death is noticed at once.
-fn take_pong(context: &mut Context<'_>, stream: &mut Stream) -> io::Result<bool> {
-    let mut has_pong = false;
+fn take_signs(context: &mut Context<'_>, stream: &mut Stream) -> io::Result<Signs> {
+    let (mut signs, mut bytes) = (Signs::default(), [0; 16]);
     loop {
-        match Pin::new(&mut *stream).poll_read(context, &mut [0; 16])? {
+        match Pin::new(&mut *stream).poll_read(context, &mut bytes)? {
             Poll::Ready(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Poll::Ready(_) => has_pong = true,
-            Poll::Pending => return Ok(has_pong),
+            Poll::Ready(count) => {
+                signs.has_pong |= bytes[..count].contains(&PONG);
+                signs.has_moved |= bytes[..count].contains(&MOVED);
+            }
+            Poll::Pending => return Ok(signs),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! When, and how many times, a message arrives.
+//! When, and how many times, a message arrives, over links with a delay and a bandwidth.
 
 use std::time::Duration;
 
@@ -54,16 +54,51 @@ pub struct Noise {
     pub lateness_max: Duration,
 }
 
+/// How often the receiver of a busy connection says that it moves.
+const MOVED_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The way from one machine to another.
+#[derive(Default)]
+struct Link {
+    /// When it will have carried all that it has been given.
+    free_at: Moment,
+    data_bytes: u64,
+}
+
+#[derive(Default)]
+struct Connection {
+    last_arrival: Moment,
+    last_moved: Moment,
+}
+
+#[derive(Default)]
+pub struct Transit {
+    pub arrivals: SmallVec<[Moment; 2]>,
+    /// When the sender hears that its connection is moving, while the message is on its way.
+    pub moves: Vec<Moment>,
+}
+
 pub struct Network {
     pub noise: Noise,
+    /// One way, on top of the latency.
+    pub delay: Duration,
+    /// Of each link, in each direction. Data takes turns at it, and control messages are too small to count.
+    pub bytes_per_second: Option<u64>,
     latency: Duration,
     cuts: Vec<Cut>,
-    last_arrivals: HashMap<(usize, usize, usize, bool), Moment>,
+    links: HashMap<(usize, usize), Link>,
+    connections: HashMap<(usize, usize, usize, bool), Connection>,
 }
 
 impl Network {
     pub fn new(latency: Duration) -> Self {
-        Self { noise: Noise::default(), latency, cuts: Vec::new(), last_arrivals: HashMap::default() }
+        let (noise, cuts, links, connections) = Default::default();
+        Self { noise, delay: Duration::ZERO, bytes_per_second: None, latency, cuts, links, connections }
+    }
+
+    /// How much data one machine has sent to another, lost or not.
+    pub fn data_bytes(&self, from: usize, to: usize) -> u64 {
+        self.links.get(&(from, to)).map_or(0, |link| link.data_bytes)
     }
 
     pub fn cut(&mut self, cut: Cut) {
@@ -80,18 +115,29 @@ impl Network {
         self.noise = Noise::default();
     }
 
-    pub fn arrivals(&mut self, rng: &mut Rng, now: Moment, route: Route) -> SmallVec<[Moment; 2]> {
-        let mut arrivals = SmallVec::new();
+    pub fn carry(&mut self, rng: &mut Rng, now: Moment, route: Route, bytes: usize) -> Transit {
+        let (mut transit, is_data) = (Transit::default(), route.lane == Lane::Bulk);
+        let link = self.links.entry((route.from, route.to)).or_default();
+        link.data_bytes += if is_data { bytes as u64 } else { 0 };
         let mut departure = now;
         self.cuts.retain(|cut| cut.until > now);
         for cut in self.cuts.iter().filter(|cut| cut.blocks(route)) {
             if !cut.is_delay {
-                return arrivals;
+                return transit;
             }
             departure = departure.max(cut.until);
         }
-        let last = self.last_arrivals.entry((route.from, route.core, route.to, route.lane == Lane::Bulk)).or_default();
-        *last = (departure + latency(rng, self.latency)).max(*last);
+        let connection = self.connections.entry((route.from, route.core, route.to, is_data)).or_default();
+        if let Some(rate) = self.bytes_per_second.filter(|_| is_data && departure == now) {
+            link.free_at = link.free_at.max(now) + Duration::from_micros(bytes as u64 * 1_000_000 / rate);
+            departure = link.free_at;
+            while connection.last_moved.max(now) + MOVED_INTERVAL < departure {
+                connection.last_moved = connection.last_moved.max(now) + MOVED_INTERVAL;
+                transit.moves.push(connection.last_moved + 2 * self.delay);
+            }
+        }
+        let (last, arrivals) = (&mut connection.last_arrival, &mut transit.arrivals);
+        *last = (departure + self.delay + latency(rng, self.latency)).max(*last);
 
         let Noise { loss_percent, repeat_percent, straggle_percent, lateness_max } = self.noise;
         if rng.u8(..100) >= loss_percent {
@@ -100,6 +146,6 @@ impl Network {
         if rng.u8(..100) < repeat_percent {
             arrivals.push(*last + up_to(rng, lateness_max));
         }
-        arrivals
+        transit
     }
 }

@@ -37,6 +37,10 @@ pub fn run(seed: u64) -> Report {
     }
     tracing::debug!(?setup, ?mix);
     let (mut cluster, mut workload) = (Cluster::new(setup), Workload::new(rng.fork(), mix));
+    if rng.u8(..4) == 0 {
+        cluster.network.delay = Duration::from_millis(rng.u64(..20));
+        cluster.network.bytes_per_second = Some(50_000 << rng.u8(..6));
+    }
     storm(&mut cluster, &mut workload, &mut rng);
 
     cluster.heal();

@@ -33,9 +33,15 @@ impl Core {
     /// A connection to or from the peer has closed.
     pub fn handle_peer_lost(&mut self, now: Moment, peer: MemberId) {
         self.set_time(now);
-        self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(peer));
+        self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(self.group_time, peer));
         self.doubt_forwards(Duration::ZERO, |member| member == peer);
         self.node.tell_coordinator(CoordinatorEvent::PeerLost(peer), &mut self.out);
+    }
+
+    /// The peer has just read part of a message from this core's connection for data, and is waiting for the rest.
+    pub fn handle_link_moved(&mut self, now: Moment, peer: MemberId) {
+        self.set_time(now);
+        self.shards.iter_mut().for_each(|shard| shard.handle_link_moved(self.group_time, peer));
     }
 
     pub(super) fn send_or_handle(&mut self, to: MemberId, note: Note) {

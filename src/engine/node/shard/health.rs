@@ -19,7 +19,8 @@ pub(super) struct Health {
     writing: Option<(WriteId, Moment)>,
     /// A measure of the way to the next commit, and since when it has stood still.
     committing: Option<(u64, Moment)>,
-    pub snapshot_chunks_taken: u64,
+    /// Counts the signs that followers are getting what a commit waits for, short of a whole entry.
+    pub link_progress: u64,
     reported_role: Option<(Term, Role)>,
 }
 
@@ -87,7 +88,7 @@ impl Shard {
         }
 
         let matched = |cap| seats.iter().map(|seat| seat.matched.0.min(cap)).sum::<u64>();
-        let toward_commit = commit.0 + matched(commit.next().0) + self.health.snapshot_chunks_taken;
+        let toward_commit = commit.0 + matched(commit.next().0) + self.health.link_progress;
         let standing_still = self.health.committing.filter(|(measure, _)| *measure == toward_commit);
         self.health.committing = (leads && commit < last).then(|| standing_still.unwrap_or((toward_commit, now)));
 
@@ -102,7 +103,7 @@ impl Shard {
             last,
             commit,
             is_configuration_committed: self.raft.is_configuration_committed(),
-            progress: applied.0 + matched(u64::MAX) + self.health.snapshot_chunks_taken,
+            progress: applied.0 + matched(u64::MAX) + self.health.link_progress,
             is_stuck: self.health.committing.is_some_and(|(_, since)| now - since >= stall_timeout),
             is_disk_stalled: self.health.writing.is_some_and(|(_, since)| now - since >= stall_timeout),
             seats,

@@ -116,17 +116,14 @@ impl Shard {
     pub(super) fn handle_snapshot(&mut self, now: Moment, from: MemberId, part: SnapshotPart, out: &mut Outbox) {
         match part {
             SnapshotPart::Chunk { term, transfer, number, data } => {
-                if term == self.raft.term() && self.raft.leader() == Some(from) {
-                    self.receive_chunk(now, from, transfer, number, data, out);
+                if number == 0 && term == self.raft.term() && self.raft.leader() == Some(from) {
+                    self.begin_incoming(now, from, transfer);
                 }
+                self.receive_chunk(from, transfer, number, data, out);
             }
             SnapshotPart::Ack { transfer, next } => self.handle_chunks_taken(now, transfer, next),
-            SnapshotPart::Over { transfer } => self.end_transfers(|outgoing| outgoing.transfer == transfer),
+            SnapshotPart::Over { transfer } => self.handle_transfer_over(now, transfer),
         }
-    }
-
-    pub(super) fn handle_unreachable(&mut self, peer: MemberId) {
-        self.raft.handle_unreachable(peer);
     }
 
     pub(super) fn handle_disk(&mut self, completion: DiskCompletion) {
@@ -183,8 +180,9 @@ impl Shard {
 
     pub(super) fn tick(&mut self, now: Moment, out: &mut Outbox) {
         self.raft.handle_tick(now);
-        self.time_transfers(now, out);
-        self.time_incoming(now);
+        self.pace_followers(now);
+        self.time_transfers(now);
+        self.time_incoming(now, out);
         self.plan_upkeep(now);
         self.publish_sizes();
         self.publish_report(now, out);

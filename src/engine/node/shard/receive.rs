@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Shard;
 use super::send::WINDOW_CHUNKS;
-use crate::api::MemberId;
+use crate::api::{MemberId, Term};
 use crate::engine::node::image::ImageReader;
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::SnapshotPart;
@@ -15,6 +15,7 @@ use crate::engine::types::Moment;
 
 pub(super) struct Incoming {
     from: MemberId,
+    term: Term,
     transfer: u64,
     /// The number of the next chunk to take.
     next: u64,
@@ -23,27 +24,42 @@ pub(super) struct Incoming {
     /// Storage has every chunk, and is making the file durable. There is no way back.
     is_complete: bool,
     progressed: Moment,
+    acknowledged: Moment,
 }
 
 impl Shard {
+    pub(super) fn begin_incoming(&mut self, now: Moment, from: MemberId, transfer: u64) {
+        if self.incoming.as_ref().is_some_and(|incoming| incoming.transfer != transfer) {
+            self.abandon_incoming();
+        }
+        self.incoming.get_or_insert_with(|| Incoming {
+            from,
+            term: self.raft.term(),
+            transfer,
+            next: 0,
+            waiting: BTreeMap::new(),
+            reader: ImageReader::default(),
+            is_complete: false,
+            progressed: now,
+            acknowledged: now,
+        });
+    }
+
     pub(super) fn receive_chunk(
         &mut self,
-        now: Moment,
         from: MemberId,
         transfer: u64,
         number: u64,
         data: Option<Bytes>,
         out: &mut Outbox,
     ) {
-        if number == 0 && self.incoming.as_ref().is_some_and(|incoming| incoming.transfer != transfer) {
-            self.abandon_incoming();
-        }
-        if number == 0 && self.incoming.is_none() {
-            let (waiting, reader) = Default::default();
-            self.incoming =
-                Some(Incoming { from, transfer, next: 0, waiting, reader, is_complete: false, progressed: now });
-        }
-        let Some(incoming) = self.incoming.as_mut().filter(|incoming| incoming.transfer == transfer) else { return };
+        let Some(incoming) = self.incoming.as_mut().filter(|it| (it.from, it.transfer) == (from, transfer)) else {
+            // The sender starts another at once, which would be refused too while the last is being synced.
+            if self.incoming.as_ref().is_none_or(|incoming| !incoming.is_complete) {
+                out.send_snapshot(from, self.id, SnapshotPart::Over { transfer });
+            }
+            return;
+        };
         if number < incoming.next {
             out.send_snapshot(from, self.id, SnapshotPart::Ack { transfer, next: incoming.next });
         } else if number - incoming.next < WINDOW_CHUNKS as u64 {
@@ -79,14 +95,21 @@ impl Shard {
             Some(chunk) => self.storage.push_chunk(chunk),
             None => self.storage.finish_checkpoint(),
         }
-        (incoming.next, incoming.progressed) = (next + 1, now);
+        (incoming.next, incoming.progressed, incoming.acknowledged) = (next + 1, now, now);
         out.send_snapshot(from, self.id, SnapshotPart::Ack { transfer, next: next + 1 });
         true
     }
 
-    pub(super) fn time_incoming(&mut self, now: Moment) {
-        let stall_timeout = self.node.settings.stall_timeout();
-        if self.incoming.as_ref().is_some_and(|incoming| now - incoming.progressed >= stall_timeout) {
+    pub(super) fn time_incoming(&mut self, now: Moment, out: &mut Outbox) {
+        let Some(incoming) = &mut self.incoming else { return };
+        let settings = &self.node.settings;
+        let waits_for_disk = incoming.is_complete || incoming.waiting.contains_key(&incoming.next);
+        if waits_for_disk && now - incoming.acknowledged >= settings.election_timeout {
+            incoming.acknowledged = now;
+            let ack = SnapshotPart::Ack { transfer: incoming.transfer, next: incoming.next };
+            out.send_snapshot(incoming.from, self.id, ack);
+        }
+        if incoming.term != self.raft.term() || now - incoming.progressed >= settings.snapshot_timeout() {
             self.abandon_incoming();
         }
     }

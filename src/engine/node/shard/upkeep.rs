@@ -161,6 +161,12 @@ impl Shard {
         }
     }
 
+    /// A follower that is catching up keeps its place in the log for as long as that is cheaper than a snapshot. So it
+    /// converges under any load that its link can carry.
+    pub(super) fn catch_up_log_bytes_max(&self) -> usize {
+        2 * self.node.retained_log_bytes_per_shard() + self.node.gauges(self.id).size_bytes.get() as usize
+    }
+
     /// Frees final entries that no follower is likely to need.
     fn trim_log(&mut self) {
         let final_index = self.final_index();
@@ -168,8 +174,7 @@ impl Shard {
         let share_bytes = self.node.retained_log_bytes_per_shard();
 
         let mut bytes = self.raft.log_bytes();
-        // A follower that is catching up keeps its place for as long as that is cheaper than a snapshot.
-        let bytes_max = 2 * share_bytes + self.node.gauges(self.id).size_bytes.get() as usize;
+        let bytes_max = self.catch_up_log_bytes_max();
         let base = self.raft.base().index;
         let catching_up = seats.iter().filter(|seat| seat.is_active && seat.matched >= base).map(|seat| seat.matched);
         let needed_after = catching_up.chain(self.outgoing.iter().map(|outgoing| outgoing.base)).min();

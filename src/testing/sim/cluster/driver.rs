@@ -83,6 +83,7 @@ impl Cluster {
                 executor.core.handle_peer(clock, from, message);
             }
             Input::PeerLost(peer) => executor.core.handle_peer_lost(clock, peer),
+            Input::LinkMoved(peer) => executor.core.handle_link_moved(clock, peer),
             Input::Disk(key) => {
                 let request = process.disk_requests.remove(key);
                 let completion = machine.disk.execute(&request);
@@ -163,7 +164,9 @@ impl Cluster {
         self.check_entries(&payloads);
         payloads.iter().for_each(|payload| bytes.extend_from_slice(payload));
         let (from, bytes) = (self.member(source.place), Bytes::from(bytes));
-        for at in self.network.arrivals(&mut self.rng, self.now, route) {
+        let transit = self.network.carry(&mut self.rng, self.now, route, bytes.len());
+        transit.moves.into_iter().for_each(|at| self.schedule(at, source, Input::LinkMoved(self.member(to))));
+        for at in transit.arrivals {
             let input = Input::Message { from, bytes: bytes.clone() };
             self.agenda.schedule(at, Delivery { to: Address { place: to, core: source.core }, life: None, input });
         }

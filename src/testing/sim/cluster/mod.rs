@@ -92,6 +92,7 @@ enum Input {
         bytes: Bytes,
     },
     PeerLost(MemberId),
+    LinkMoved(MemberId),
     /// The request with this key in the process's table completes.
     Disk(usize),
     Stop,

@@ -9,6 +9,7 @@ mod failover;
 mod fairness;
 mod forcing;
 mod leases;
+mod links;
 mod membership;
 mod quota;
 mod memory;
