@@ -1,7 +1,7 @@
 //! `flotilla dev`: a cluster on this machine, of real `flotilla serve` processes.
 
 use std::net::Ipv4Addr;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 use clap::{Args, value_parser};
 use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use crate::client::{self, Client, Wait};
 
@@ -47,19 +47,22 @@ impl Dev {
         }
         let mut members = (0..self.members).map(|index| self.start(index)).collect::<Result<Vec<_>, _>>()?;
         let endpoints = (0..self.members).map(|index| self.url(index, 0)).collect_vec();
-        let client = Client::blocking(client::Config::new(&endpoints)?)?.with_timeout(POLL_INTERVAL * 5);
+        let mut unready = endpoints.iter().map(|endpoint| connect(endpoint)).collect::<Result<Vec<_>, _>>()?;
         let mut is_ready = false;
         while !is_interrupted.load(Ordering::Relaxed) {
             std::thread::sleep(POLL_INTERVAL);
             for index in (0..members.len()).rev() {
                 let Some(status) = members[index].process.try_wait()? else { continue };
                 let name = &members.remove(index).name;
-                if !is_ready || members.is_empty() {
+                // A member may be stopped or killed, to see a failover. Any other end is a failure.
+                let was_stopped = status.success() || status.signal() == Some(SIGKILL);
+                if !is_ready || !was_stopped || members.is_empty() {
                     bail!("member {name} has ended ({status})");
                 }
                 println!("Member {name} has ended ({status}). The others go on.");
             }
-            if !is_ready && has_primary(&client) {
+            unready.retain(|client| !has_primary(client));
+            if !is_ready && unready.is_empty() {
                 is_ready = true;
                 for (Member { name, process }, endpoint) in members.iter().zip(&endpoints) {
                     println!("{name}  {endpoint}  pid {}", process.id());
@@ -94,6 +97,12 @@ impl Dev {
         let process = command.stdin(Stdio::null()).process_group(0).spawn().context("can't start a member")?;
         Ok(Member { name: name(index), process })
     }
+}
+
+fn connect(endpoint: &str) -> anyhow::Result<Client> {
+    let mut config = client::Config::new([endpoint])?;
+    (config.follow_primary, config.timeout) = (false, POLL_INTERVAL * 5);
+    Ok(Client::blocking(config)?)
 }
 
 /// With auth on, a refusal shows it too.

@@ -256,3 +256,28 @@ fn a_large_range_streams_in_bounded_memory_at_both_ends() {
     }
     assert_eq!(reader.finish().0, Some(0));
 }
+
+#[test]
+fn with_no_quorum_status_tells_who_answers_and_other_commands_say_no_leader() {
+    let mut cluster = Cluster::start(3, &[]);
+    let (client, primary) = (cluster.client(), cluster.primary());
+    wait_until("all have published", || client.members().wait().unwrap().iter().all(|it| !it.client_urls.is_empty()));
+    let survivor = (primary + 1) % 3;
+    cluster[survivor].client().get("published").wait().unwrap();
+    [(primary + 2) % 3, primary].into_iter().for_each(|index| cluster[index].kill());
+    let survivor = &cluster[survivor];
+    wait_until("it has no primary", || survivor.client().status().wait().unwrap().primary.is_none());
+
+    let mut status = start(survivor, "status");
+    let table = std::io::read_to_string(status.0.stdout.take().unwrap()).unwrap();
+    let (code, complaint) = status.finish();
+    assert_eq!((code, table.matches("| unreachable ").count()), (Some(1), 2), "{table}");
+    assert!(complaint.contains("no leader: 1 of the 3 members answered"), "{complaint}");
+    for (line, expected_code) in [("get key", 3), ("put key value", 4)] {
+        let (code, complaint) = eventually("the command says why", || {
+            let ended = start(survivor, &format!("{line} --command-timeout=2s")).finish();
+            if ended.1.trim_end().ends_with("no leader") { Ok(ended) } else { Err(ended) }
+        });
+        assert_eq!(code, Some(expected_code), "{complaint}");
+    }
+}

@@ -151,3 +151,15 @@ fn dev_runs_three_members_and_takes_them_with_it() {
     // The members share its standard output, which ends only when they all have.
     assert_eq!(lines.count(), 1);
 }
+
+#[test]
+fn dev_fails_if_one_member_does_though_the_others_have_a_quorum() {
+    let place = Node::new("dev", &[]);
+    let port = place.client_address().port();
+    let _third_members_port = std::net::TcpListener::bind((place.host, port + 20)).unwrap();
+    let mut command = flotilla();
+    command.args(["dev", "--host", &place.host.to_string(), "--port", &port.to_string()]);
+    let output = command.arg("--data-dir").arg(place.data_dir()).output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(1), &[][..]));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("member dev3 has ended"));
+}

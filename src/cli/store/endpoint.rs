@@ -16,7 +16,10 @@ use crate::api::{
 use crate::cli::connection::connect_to;
 use crate::cli::exit::complain;
 use crate::cli::output::{Format, Printer, header_json};
-use crate::client::{self, Answer, Client, Config};
+use crate::client::{self, Answer, Cause, Client, Config};
+
+/// Long enough to learn that nothing listens at an address.
+const FIRST_TRY: Duration = Duration::from_millis(300);
 
 #[derive(Args)]
 pub struct Targets {
@@ -281,15 +284,31 @@ fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out
     out.rows(["SHARD", "CORE", "KEYS", "MEMORY", "DISK", "COMMIT INDEX"], rows)
 }
 
+/// A member that refuses connections is reported at once. One that is silent gets the whole timeout.
+async fn status_unless_down(client: &Client) -> client::Result<Answer<Status>> {
+    match client.with_timeout(FIRST_TRY).status().await {
+        Err(client::Error::NotApplied(Cause::Deadline)) => client.status().await,
+        outcome => outcome,
+    }
+}
+
 pub async fn status(client: &Client, config: &Config, out: &mut Printer) -> anyhow::Result<()> {
     let members = known_members(client).await?;
-    let urls = members.iter().filter_map(|member| member.client_urls.first().cloned()).collect();
-    let survey = Survey::take(urls, config, Client::status).await;
-    if out.is_json() {
-        return survey.show(("Status", status_json), (STATUS_TITLES, status_row), out);
+    let mut urls = Vec::from_iter(members.iter().filter_map(|member| member.client_urls.first().cloned()));
+    // Members publish their URLs through the first primary.
+    if urls.is_empty() {
+        urls.extend(config.endpoints.iter().map(ToString::to_string));
     }
-    out.format = Format::Table;
-    print_overview(&members, &survey.answers, out)?;
-    out.flush()?;
-    all_well(survey.failed)
+    let survey = Survey::take(urls, config, status_unless_down).await;
+    let (answered, has_primary) = (survey.answers.len(), survey.answers.iter().any(|(_, it)| it.primary.is_some()));
+    let shown = if out.is_json() {
+        survey.show(("Status", status_json), (STATUS_TITLES, status_row), out)
+    } else {
+        out.format = Format::Table;
+        print_overview(&members, &survey.answers, out)?;
+        out.flush()?;
+        all_well(survey.failed)
+    };
+    ensure!(has_primary, "{}: {answered} of the {} members answered", Error::NoPrimary, members.len());
+    shown
 }

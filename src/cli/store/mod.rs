@@ -6,6 +6,7 @@ mod kv;
 mod lease;
 mod lock;
 mod member;
+mod quorum;
 mod txn;
 mod watch;
 
@@ -76,9 +77,16 @@ pub enum StoreCommand {
 impl StoreCommand {
     pub fn run(self, options: &ConnectionOptions, out: &mut Printer) -> anyhow::Result<ExitCode> {
         let mut config = options.config()?;
-        config.follow_primary = !matches!(&self, Self::Kv(command) if command.is_local_read());
+        config.follow_primary = match &self {
+            Self::Kv(command) => !command.is_local_read(),
+            Self::Status => false,
+            _ => true,
+        };
         let client = Client::blocking(config.clone())?;
-        futures::executor::block_on(async {
+        if config.follow_primary {
+            quorum::warn_if_waiting(config.clone())?;
+        }
+        let outcome = futures::executor::block_on(async {
             match self {
                 Self::Lock(lock) => return lock.run(client, out).await,
                 Self::Elect(elect) => return elect.run(client, out).await,
@@ -101,7 +109,8 @@ impl StoreCommand {
                 Self::Role(command) => command.run(&client, out).await?,
             }
             Ok(ExitCode::SUCCESS)
-        })
+        });
+        outcome.map_err(|error| quorum::explain(error, &config))
     }
 }
 
