@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from . import volume
-from .node import HOST, Node, encoded
+from .network import Link, Network
+from .node import HOST, Node, encoded, free_address
 from .tools import WORK, Tools, output_of, wait_for
 
 ETCD_QUOTA_BYTES = 16 << 30
@@ -27,6 +28,8 @@ class Server:
     """Clients use TLS, and log in as a user who may touch only the keys under `/`."""
     own_volumes: bool = False
     """Each node's data is on a file system of its own."""
+    link: Link | None = None
+    """What lies between the members, if not plain loopback."""
 
 
 class Cluster:
@@ -37,6 +40,7 @@ class Cluster:
         self.directory = Path(tempfile.mkdtemp(dir=WORK / "data"))
         self.nodes: list[Node] = []
         self.filled = False
+        self.network = Network(server.link) if server.link else None
         self.client_flags: dict[str, str] = {}
         """What the load generator needs to get in."""
         self._size_compacted_bytes = 0
@@ -57,6 +61,8 @@ class Cluster:
     def close(self) -> None:
         for node in self.nodes:
             node.kill()
+        if self.network:
+            self.network.close()
         for directory in filter(Path.is_mount, self.directory.iterdir()):
             volume.unmount(directory)
         shutil.rmtree(self.directory)
@@ -140,6 +146,10 @@ class Cluster:
                 "initial-cluster": ",".join(f"{member.name}={member.peer_url}" for member in members),
                 "initial-cluster-state": state,
             }
+            if self.network:
+                behind_relay = free_address()
+                self.network.relay(node.peer_address, behind_relay)
+                flags["listen-peer-urls"] = f"http://{behind_relay}"
             if self._certificate:
                 flags |= {"cert-file": self._certificate, "key-file": self._key}
             if self.server.product == "etcd":

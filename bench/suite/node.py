@@ -27,7 +27,7 @@ IDLE_WINDOW_SECONDS = 0.5
 _ports_taken: set[int] = set()
 
 
-def _free_address() -> str:
+def free_address() -> str:
     while True:
         with socket.create_server((HOST, 0)) as listener:
             port = listener.getsockname()[1]
@@ -46,8 +46,8 @@ class Node:
     directory: Path
     authority: Path | None
     """The certificate to trust, if clients use TLS."""
-    address: str = field(default_factory=_free_address)
-    peer_address: str = field(default_factory=_free_address)
+    address: str = field(default_factory=free_address)
+    peer_address: str = field(default_factory=free_address)
     command: Sequence[str | Path] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     token: str | None = None

@@ -8,6 +8,7 @@ from .features import CROSS_CHECK, FEATURES, SHARDING
 from .headline import HEADLINE
 from .heavy import FULL_STORE, LARGE, SOAK
 from .latency import CURVES
+from .links import LINKS
 from .overload import OVERLOAD
 from .upkeep import UPKEEP
 from .wide import WIDE
@@ -22,6 +23,7 @@ GROUPS: Sequence[Group] = [
     FEATURES,
     CURVES,
     CROSS_CHECK,
+    LINKS,
     LARGE,
     FULL_STORE,
     SOAK,

@@ -1,0 +1,74 @@
+"""Three members with a delay, or little bandwidth, between them."""
+
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from ..network import Link
+from ..row import API, Figure, Group, Row, Side, three_sides
+from ..tools import wait_for
+from ..trial import Flags, Sample, Trial
+
+JOIN_VALUE_BYTES = 32 << 10
+JOIN_SECONDS = 4
+"""About how long the link takes for the data."""
+
+
+def _sides(link: Link) -> list[Side]:
+    return [replace(side, server=replace(side.server, link=link)) for side in three_sides(3, "--shards=4")]
+
+
+def _put_at_primary(trial: Trial) -> Sample:
+    return replace(trial, targets=[trial.cluster.primary()]).load()
+
+
+def _delay_row(round_trip_ms: int, clients: int) -> Row:
+    work = f"{round_trip_ms} ms between members, {clients} in flight"
+    figures = [Figure(f"puts, {work}"), Figure("their median", "p50_us")]
+    flags: Flags = {"in-flight": clients, "connections": min(clients, 8)}
+    return Row(f"delay-{round_trip_ms}-{clients}", figures, _sides(Link(round_trip_ms)), flags, _put_at_primary)
+
+
+def _bandwidth_row(megabits: int) -> Row:
+    figure = Figure(f"puts of 16 KiB, {megabits} Mbit between members")
+    flags: Flags = {"value-size": 16 << 10, "keys": 1000, "in-flight": 32}
+    return Row(f"bandwidth-{megabits}", [figure], _sides(Link(0, megabits)), flags, _put_at_primary)
+
+
+def _join(trial: Trial) -> Sample:
+    network = trial.cluster.network
+    assert network is not None
+    for node in trial.cluster.nodes:
+        wait_for("the data to reach every member", partial(node.holds, trial.last_key))
+    began, carried_before = monotonic(), network.carried_bytes
+    learner, _ = trial.cluster.add_learner()
+    revision = int(trial.cluster.nodes[0].call("maintenance/status")["header"]["revision"])
+
+    def has_caught_up() -> bool:
+        return int(learner.call("maintenance/status", timeout_seconds=1)["header"].get("revision", 0)) >= revision
+
+    wait_for("a learner to catch up", has_caught_up, interval_seconds=0.05)
+    data_bytes = int(trial.flags["keys"]) * int(trial.flags["value-size"])
+    sent_percent = 100 * (network.carried_bytes - carried_before) / data_bytes
+    return {"join_us": round((monotonic() - began) * 1e6), "sent_percent": round(sent_percent, 1)}
+
+
+def _join_row(megabits: int) -> Row:
+    keys = JOIN_SECONDS * megabits * 1_000_000 // 8 // JOIN_VALUE_BYTES
+    figures = [
+        Figure(f"a member joins through {megabits} Mbit, {keys * JOIN_VALUE_BYTES >> 20} MiB", "join_us"),
+        Figure("sent, of the data", "sent_percent"),
+    ]
+    flags: Flags = {"value-size": JOIN_VALUE_BYTES, "keys": keys, "in-flight": 16}
+    sides = [side for side in _sides(Link(0, megabits)) if side.label != API]
+    return Row(f"join-{megabits}", figures, sides, flags, _join, filled=True, spoils=True)
+
+
+LINKS = Group(
+    "links",
+    [
+        *(_delay_row(round_trip_ms, clients) for round_trip_ms in (1, 10, 50) for clients in (1, 64, 512)),
+        *(row(megabits) for megabits in (20, 100, 1000) for row in (_bandwidth_row, _join_row)),
+    ],
+    heavy=True,
+)
