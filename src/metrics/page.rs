@@ -79,6 +79,18 @@ impl Page {
                 "Retried writes that had been applied.",
                 counters.retries_deduplicated.get(),
             ),
+            ("flotilla_member_has_vote", "1 if it votes in every shard's group.", flag(node.has_vote(header.member))),
+            (
+                "flotilla_shards_awaiting_snapshot",
+                "Shards that a new or rebuilt member has yet to be sent.",
+                sum(|shard| u64::from(shard.applied_index == 0)),
+            ),
+            (
+                "flotilla_members_replaced_total",
+                "Members that it replaced, as primary.",
+                counters.members_replaced.get(),
+            ),
+            ("flotilla_stores_set_aside", "Former stores in its data directory.", counters.stores_set_aside.get()),
             ("flotilla_term", "The epoch.", header.term.0),
         ] {
             self.add(name, help, [], [([], value as f64)]);

@@ -272,7 +272,7 @@ fn with_no_quorum_status_tells_who_answers_and_other_commands_say_no_leader() {
     let table = std::io::read_to_string(status.0.stdout.take().unwrap()).unwrap();
     let (code, complaint) = status.finish();
     assert_eq!((code, table.matches("| unreachable ").count()), (Some(1), 2), "{table}");
-    assert!(complaint.contains("no leader: 1 of the 3 members answered"), "{complaint}");
+    assert!(complaint.contains("no leader: no member that answers"), "{complaint}");
     for (line, expected_code) in [("get key", 3), ("put key value", 4)] {
         let (code, complaint) = eventually("the command says why", || {
             let ended = start(survivor, &format!("{line} --command-timeout=2s")).finish();

@@ -1,15 +1,14 @@
-//! A member whose files are damaged says where, and is rebuilt from its peers.
+//! A member whose files are damaged says where. One that has peers is rebuilt from them.
 
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
-use flotilla::api::{Alarm, AlarmKind, AlarmRequest, Error, Put, Range, Request, Response, Span};
+use flotilla::api::{Error, Put};
 use flotilla::client::Wait;
 
 use crate::support::snapshot::{restore, save, succeeds};
-use crate::support::{Cluster, Load, Node, eventually, scratch, wait_until};
+use crate::support::{Cluster, Node, scratch, wait_until};
 
 /// The oldest file of shard 0 with this extension: its path from the store, and its whole path.
 fn oldest(node: &Node, extension: &str) -> (String, PathBuf) {
@@ -21,60 +20,61 @@ fn oldest(node: &Node, extension: &str) -> (String, PathBuf) {
 }
 
 #[test]
-fn a_flipped_bit_is_named_by_file_and_offset_and_the_member_is_rebuilt_from_its_peers() {
-    let mut cluster = Cluster::start(3, &[]);
-    let load = Load::start(&cluster.client_config());
-    cluster[0].stop();
+fn a_flipped_bit_is_named_by_file_and_offset_and_a_lone_member_starts_once_it_is_mended() {
+    let mut node = Node::alone(&[]);
+    node.client().put("key", "value").wait().unwrap();
+    node.stop();
     // The top byte of a length in the log, a payload in the log, and a payload in the checkpoint.
     for (extension, frame, within) in [(".wal", 4096, 7), (".wal", 0, 60), (".checkpoint", 0, 60)] {
-        let (name, path) = oldest(&cluster[0], extension);
+        let (name, path) = oldest(&node, extension);
         let whole = fs::read(&path).unwrap();
         let mut flipped = whole.clone();
         flipped[frame + within] ^= 0x40;
         fs::write(&path, &flipped).unwrap();
-        cluster[0].start();
-        cluster[0].expect_failure(&[&format!("{name} at offset {frame}: damaged"), "docs/recovery.md"]);
+        node.start();
+        node.expect_failure(&[&format!("{name} at offset {frame}: damaged"), "docs/recovery.md"]);
         assert!(fs::read(&path).unwrap() == flipped, "the evidence is left as it was");
         fs::write(&path, whole).unwrap();
     }
-
-    cluster.remove(0);
-    cluster.add("rebuilt", false);
-    load.wait_for_progress();
-    load.finish_and_check(&cluster);
+    node.start();
+    assert!(node.client().get("key").wait().unwrap().is_some());
 }
 
-#[test]
-fn a_member_whose_data_differs_is_named_by_an_alarm_that_stops_writes_until_it_is_rebuilt() {
+/// Started, with the first member restored from other data than the rest.
+fn cluster_with_an_odd_member(size: usize) -> Cluster {
     let directory = scratch();
-    // Founders that were restored from different clusters would refuse each other.
-    let mut source = Node::new("source", &[]);
+    // Founders that were restored from different clusters would refuse each other, so both are copies of one.
+    let mut original = Node::alone(&[]);
+    original.stop();
     let [common, odd] = ["common", "odd"].map(|value| {
-        let file = directory.path().join(value);
+        let (mut source, file) = (Node::new("copy", &[]), directory.path().join(value));
+        succeeds(Command::new("cp").arg("-a").args([original.data_dir(), source.data_dir()]));
         source.start();
         source.client().put("key", value).wait().unwrap();
         succeeds(&mut save(&file, &source));
-        source.kill();
-        fs::remove_dir_all(source.data_dir()).unwrap();
         file
     });
-    let mut cluster = Cluster::plan(3, "http", &["--corrupt-check-time=500ms"]);
-    for (node, file) in cluster.nodes.iter().zip([&common, &common, &odd]) {
+    let mut cluster = Cluster::plan(size, "http", &["--corrupt-check-time=500ms"]);
+    for (node, file) in cluster.nodes.iter().zip([&odd, &common, &common]) {
         succeeds(restore(file, node).arg("--shards=4"));
     }
     cluster.nodes.iter_mut().for_each(Node::start);
-    let client = cluster.client();
-    let alarm = Alarm { member: cluster[2].id(), kind: AlarmKind::Corrupt };
-    let alarms = || client.call(Request::Alarm(AlarmRequest::List)).wait().map(|reply| reply.response);
-    wait_until("the odd one is named", || alarms() == Ok(Response::Alarms(vec![alarm])));
-    assert_eq!(client.put("key", "refused").wait(), Err(Error::Corrupt.into()));
+    cluster
+}
 
-    cluster.remove(2);
-    let disarm = || client.call(Request::Alarm(AlarmRequest::Disarm(alarm))).wait();
-    let revision = eventually("writes resume", || disarm().and_then(|_| client.put("other", "").wait()));
-    cluster.add("rebuilt", false);
-    cluster.assert_replicas_agree(revision);
-    assert_eq!(cluster[2].client().get("key").wait().unwrap().unwrap().value(), b"common");
+#[test]
+fn a_member_whose_data_differs_from_the_majoritys_is_rebuilt_and_its_files_are_kept() {
+    let cluster = cluster_with_an_odd_member(3);
+    cluster[0].wait_for_log("hash has twice differed");
+    wait_until("its files are set aside", || cluster[0].data_dir().join("store.aside-1/shards").exists());
+    cluster.assert_replicas_agree(cluster.client().put("other", "").wait().unwrap());
+    assert_eq!(cluster[0].client().get("key").wait().unwrap().unwrap().value(), b"common");
+}
+
+#[test]
+fn with_no_agreeing_majority_a_difference_raises_an_alarm_that_stops_writes() {
+    let cluster = cluster_with_an_odd_member(2);
+    wait_until("the alarm is raised", || cluster.client().put("other", "").wait() == Err(Error::Corrupt.into()));
 }
 
 #[test]
@@ -103,12 +103,8 @@ fn a_member_that_holds_writes_which_a_rolled_back_majority_lost_says_so_and_is_r
 
     cluster[1].start();
     cluster[1].wait_for_log("holds committed writes that the cluster has lost");
-    let stale = Range { serializable: true, ..Range::new(Span::key("key0")) };
-    assert!(cluster[1].client().with_timeout(Duration::from_secs(1)).execute(stale).wait().is_err());
+    wait_until("its files are set aside", || cluster[1].data_dir().join("store.aside-1/shards").exists());
     let revision = client.put("key1", "kept").wait().unwrap();
-    cluster[1].kill();
-    cluster.remove(1);
-    cluster.add("rebuilt", false);
     cluster.assert_replicas_agree(revision);
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use flotilla::api::MemberRequest;
 use flotilla::client::Wait;
 
-use crate::support::{Cluster, Load, Node, eventually, wait_until};
+use crate::support::{Cluster, Load, Node, eventually};
 
 #[test]
 fn a_cluster_grows_to_three_replaces_a_member_and_shrinks_to_one_under_load() {
@@ -59,33 +59,6 @@ fn a_member_that_was_removed_while_down_exits_when_it_returns() {
     removed.start();
     assert!(removed.wait_for_exit().success());
     removed.wait_for_log("has been removed");
-}
-
-#[test]
-fn a_wiped_member_never_votes_as_its_former_self() {
-    let mut cluster = Cluster::start(3, &[]);
-    let ids: Vec<_> = cluster.nodes.iter().map(Node::id).collect();
-    let has_heard_from_first = format!("etcd_network_peer_received_bytes_total{{From=\"{}\"}}", ids[0]);
-    wait_until("the members have met", || cluster[2].metric(&has_heard_from_first) > 0.0);
-    cluster[2].kill();
-    let revision = cluster.client().put("key", "on two disks").wait().unwrap();
-    cluster[0].kill();
-    cluster[1].kill();
-
-    // With the wiped member's vote, the one that missed the write would be elected.
-    cluster[2].start();
-    for state in ["new", "existing"] {
-        fs::remove_dir_all(cluster[0].data_dir()).unwrap();
-        cluster[0].flags.push(format!("--initial-cluster-state={state}"));
-        cluster[0].start();
-        cluster[0].expect_failure(&["another data directory", &format!("flotilla member remove {}", ids[0])]);
-    }
-    assert_eq!(cluster[2].metric("etcd_server_has_leader"), 0.0);
-
-    cluster[1].start();
-    cluster.remove(0);
-    cluster.add("rebuilt", false);
-    assert_eq!(cluster[2].client().get("key").wait().unwrap().unwrap().mod_revision(), revision);
 }
 
 #[test]

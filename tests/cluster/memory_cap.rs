@@ -185,18 +185,21 @@ fn a_peer_gets_no_memory_for_a_length_that_it_only_states() {
     assert!(refusal(deep.len(), &deep).contains("malformed"));
 
     let header = node.client().status().wait().unwrap().header;
-    let from = json!({ "cluster": header.cluster.0, "member": 1, "shard_count": 1, "directory": 1 });
-    let hello = json!({ "Link": { "from": from, "urls": [], "to": header.member.0, "core": 0 } }).to_string();
+    let identity = std::fs::read_to_string(node.data_dir().join("store/identity")).unwrap();
+    let identity: Value = serde_json::from_str(identity.split_once('\n').unwrap().1).unwrap();
+    let from = json!({ "cluster": identity["cluster"], "member": 1, "shard_count": 1, "directory": 1 });
+    let hello =
+        json!({ "Link": { "from": from, "urls": [], "to": header.member.0, "core": 0, "reads": 2 } }).to_string();
     // Past the limit the node hangs up. At the limit it waits for the frame, until we do.
     for (frame_bytes, is_allowed) in [(u32::MAX, false), (256 << 20, true)] {
         let (mut socket, answer) = greet(&node, hello.len(), &hello);
-        assert!(answer.get("Welcome").is_some(), "{answer}");
+        assert!(answer.get("Admitted").is_some(), "{answer}");
         socket.write_all(&frame_bytes.to_le_bytes()).unwrap();
         if is_allowed {
             socket.write_all(&vec![0; 8 * MIB]).unwrap();
             socket.shutdown(Shutdown::Write).unwrap();
         }
-        assert_eq!(socket.read(&mut [0]).unwrap(), 0);
+        socket.read_to_end(&mut Vec::new()).expect("the node hangs up, after any signs that it was reading");
     }
     assert_serves(&node);
 }

@@ -72,3 +72,13 @@ tests:
       - {series: 'flotilla_certificate_expiry_timestamp_seconds{job="flotilla", file="later"}', values: 2000000x20}
     promql_expr_test:
       - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaCertificateExpiring"}', value: 1}]}
+  - interval: 1m
+    input_series:
+      - {series: 'flotilla_stores_set_aside{job="flotilla"}', values: 1x20}
+    promql_expr_test:
+      - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaStoreSetAside"}', value: 1}]}
+  - interval: 1m
+    input_series:
+      - {series: 'flotilla_members_replaced_total{job="flotilla"}', values: 0x10 1x10}
+    promql_expr_test:
+      - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaMemberReplaced"}', value: 1}]}

@@ -55,6 +55,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The {{ $labels.alarm }} alarm is raised, and writes are refused.
+      - alert: FlotillaStoreSetAside
+        expr: flotilla_stores_set_aside{job="flotilla"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The member has rebuilt itself. Its log says why. Look at store.aside-N in its data directory, then delete it.
+      - alert: FlotillaMemberReplaced
+        expr: increase(flotilla_members_replaced_total{job="flotilla"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A member had lost its data, and this primary replaced it. Find out why.
       - alert: FlotillaOverloaded
         expr: rate(flotilla_requests_refused_total{job="flotilla"}[1m]) > 0
         for: 5m

@@ -10,6 +10,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::member::alarm_text;
+use super::quorum::is_for_no_primary;
 use crate::api::{
     Alarm, AlarmKind, AlarmRequest, Error, Member, MemberRequest, ReplicaHash, Revision, ShardStatus, Status,
 };
@@ -122,6 +123,8 @@ pub fn is_primary(status: &Answer<Status>) -> bool {
 pub fn role(member: &Member, status: Option<&Answer<Status>>) -> &'static str {
     match status {
         None if member.name.is_empty() => "unstarted",
+        // A successor is listed with its forerunner's name, and publishes its URLs once it has caught up.
+        None if member.client_urls.is_empty() => "rebuilding",
         None => "unreachable",
         Some(status) if is_primary(status) => "primary",
         Some(status) if status.is_learner => "learner",
@@ -285,22 +288,24 @@ fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out
 }
 
 /// A member that refuses connections is reported at once. One that is silent gets the whole timeout.
-async fn status_unless_down(client: &Client) -> client::Result<Answer<Status>> {
-    match client.with_timeout(FIRST_TRY).status().await {
-        Err(client::Error::NotApplied(Cause::Deadline)) => client.status().await,
+async fn unless_down<T>(client: &Client, question: impl AsyncFn(&Client) -> client::Result<T>) -> client::Result<T> {
+    match question(&client.with_timeout(FIRST_TRY)).await {
+        Err(client::Error::NotApplied(Cause::Deadline)) => question(client).await,
         outcome => outcome,
     }
 }
 
 pub async fn status(client: &Client, config: &Config, out: &mut Printer) -> anyhow::Result<()> {
-    let members = known_members(client).await?;
+    let members = match unless_down(client, known_members).await {
+        Err(error) if is_for_no_primary(&error) => Vec::new(),
+        members => members?,
+    };
     let mut urls = Vec::from_iter(members.iter().filter_map(|member| member.client_urls.first().cloned()));
-    // Members publish their URLs through the first primary.
     if urls.is_empty() {
         urls.extend(config.endpoints.iter().map(ToString::to_string));
     }
-    let survey = Survey::take(urls, config, status_unless_down).await;
-    let (answered, has_primary) = (survey.answers.len(), survey.answers.iter().any(|(_, it)| it.primary.is_some()));
+    let survey = Survey::take(urls, config, async |client| unless_down(client, Client::status).await).await;
+    let has_primary = survey.answers.iter().any(|(_, status)| status.primary.is_some());
     let shown = if out.is_json() {
         survey.show(("Status", status_json), (STATUS_TITLES, status_row), out)
     } else {
@@ -309,6 +314,6 @@ pub async fn status(client: &Client, config: &Config, out: &mut Printer) -> anyh
         out.flush()?;
         all_well(survey.failed)
     };
-    ensure!(has_primary, "{}: {answered} of the {} members answered", Error::NoPrimary, members.len());
+    ensure!(has_primary, "{}: no member that answers knows a primary", Error::NoPrimary);
     shown
 }

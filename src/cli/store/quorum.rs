@@ -14,11 +14,20 @@ use crate::client::{self, Cause, Config};
 /// An election is over sooner, and so is a member's answer about itself.
 const WAIT: Duration = Duration::from_secs(1);
 
+/// A member that has had no primary since it started refuses even to describe itself.
+pub fn is_for_no_primary(error: &client::Error) -> bool {
+    error.server_error() == Some(Error::NoPrimary)
+}
+
 /// True if some endpoint answers, and none that does knows a primary.
 fn lacks_primary(config: &Config) -> bool {
     let clients = config.endpoints.iter().flat_map(|endpoint| connect_to(endpoint, config));
     let statuses = block_on(join_all(clients.map(async |client| client.with_timeout(WAIT).status().await)));
-    statuses.iter().flatten().map(|status| status.primary.is_none()).reduce(|all, one| all && one) == Some(true)
+    let verdicts = statuses.iter().filter_map(|status| match status {
+        Ok(status) => Some(status.primary.is_none()),
+        Err(error) => is_for_no_primary(error).then_some(true),
+    });
+    verdicts.reduce(|all, one| all && one) == Some(true)
 }
 
 /// Says why, if the process is still waiting in a moment and that is for a primary.

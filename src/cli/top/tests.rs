@@ -14,12 +14,19 @@ fn sample_of(id: u64, name: &str, writes: u64, taken: Instant) -> Sample {
         shards: vec![shard],
         ..Status::default()
     };
-    let member = Member { id: MemberId(id), name: name.into(), ..Member::default() };
+    let member = Member { id: MemberId(id), name: name.into(), client_urls: vec![name.into()], ..Member::default() };
     Sample { member, status: Ok(Answer { header, result }), round_trip: Duration::from_millis(1), taken }
 }
 
 fn assert_has_line(screen: &str, words: &str) {
     assert!(screen.lines().any(|line| line.split_whitespace().eq(words.split(' '))), "no {words:?} in\n{screen}");
+}
+
+#[test]
+fn a_successor_that_has_yet_to_publish_its_urls_is_shown_as_rebuilding() {
+    let mut successor = Sample { status: Err("no client URL".into()), ..sample_of(3, "c", 0, Instant::now()) };
+    successor.member.client_urls.clear();
+    assert_has_line(&screen::render(&[successor], &[]), "c rebuilding - - - - - -");
 }
 
 #[test]

@@ -24,6 +24,10 @@ pub struct Lineage {
     pub gaps: Vec<Gap>,
     /// What the first primary has yet to log. Until it has, nothing is served.
     pub due: Option<Numbering>,
+    /// It was founded on empty directories, which may have been wiped ones.
+    pub began_empty: bool,
+    /// By its first primary's clock. 0 until then, and for a cluster that began in format 1.
+    pub began_unix_micros: u64,
 }
 
 /// The revisions strictly between these two are not of this cluster.
@@ -42,15 +46,27 @@ pub enum Numbering {
 }
 
 impl Lineage {
+    /// Of a cluster that is about to be founded with no data. It draws an id too, so that members which were wiped and
+    /// found another can't pass for the one that was there.
+    pub fn empty() -> Self {
+        Self { due: Some(Numbering::Continue), began_empty: true, ..Self::default() }
+    }
+
+    /// Orders clusters by when they began. One that has yet to is the last.
+    pub fn beginning(&self) -> u64 {
+        if self.due.is_some() { u64::MAX } else { self.began_unix_micros }
+    }
+
     /// Of a cluster that is about to be founded on another's data.
     pub fn descending_from(origin: Option<ClusterId>, gaps: Vec<Gap>, numbering: Numbering) -> Self {
-        Self { cluster: None, origin, gaps, due: Some(numbering) }
+        Self { origin, gaps, due: Some(numbering), ..Self::default() }
     }
 
     /// What the first primary logs, and the revision that it logs it at. `None` if nothing is due.
     pub fn begun(&self, present: Revision, unix_micros: u64, entropy: [u8; 32]) -> Option<(Self, Revision)> {
         let [id, jitter] = [0, 1].map(|at| u64::from_le_bytes(entropy.as_chunks().0[at]));
-        let mut begun = Self { cluster: Some(ClusterId(id.max(1))), due: None, ..self.clone() };
+        let mut begun =
+            Self { cluster: Some(ClusterId(id.max(1))), due: None, began_unix_micros: unix_micros, ..self.clone() };
         if self.due? == Numbering::Continue {
             return Some((begun, present));
         }

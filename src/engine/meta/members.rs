@@ -39,6 +39,11 @@ impl Members {
         self.0.gone.contains(&id)
     }
 
+    /// True if a new member may have this id.
+    pub fn is_unused(&self, id: MemberId) -> bool {
+        id.0 != 0 && self.get(id).is_none() && !self.0.departing.contains_key(&id) && !self.is_gone(id)
+    }
+
     /// The member that an add would list. `random_id` supplies candidates for its id.
     pub fn admit(
         &self,
@@ -55,7 +60,7 @@ impl Members {
             return Err(Error::TooManyRequests);
         }
         let id = std::iter::repeat_with(|| MemberId(random_id()))
-            .find(|id| id.0 != 0 && self.get(*id).is_none() && !self.0.departing.contains_key(id) && !self.is_gone(*id))
+            .find(|id| self.is_unused(*id))
             .expect("the supply of ids is endless");
         Ok(Member { id, peer_urls: peer_urls.to_vec(), is_learner, ..Member::default() })
     }

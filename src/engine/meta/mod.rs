@@ -78,9 +78,21 @@ pub enum MetaChange {
     },
     RaiseFormat(Format),
     SetLineage(Box<Lineage>),
+    /// The first departs and the second is listed in its place, in one step: a member that found itself unlisted in
+    /// between would take itself for removed.
+    ReplaceMember(Box<(MemberId, Member)>),
 }
 
 impl MetaChange {
+    /// The member that it lists, anew or with other details.
+    pub fn listed_member(&self) -> Option<&Member> {
+        match self {
+            Self::PutMember(member) => Some(member),
+            Self::ReplaceMember(change) => Some(&change.1),
+            _ => None,
+        }
+    }
+
     /// True if it touches only leases, of which no shard or core keeps a copy.
     pub fn is_about_leases(&self) -> bool {
         matches!(self, Self::PutLease(..) | Self::RevokeLease(_) | Self::RenewLease(_) | Self::LeaseClock { .. })
@@ -104,6 +116,11 @@ impl Meta {
             MetaChange::Auth(change) => self.auth.apply(change),
             MetaChange::PutMember(member) => self.members.put(member.clone()),
             MetaChange::MemberDeparts(id) => self.members.depart(*id),
+            MetaChange::ReplaceMember(change) => {
+                let (former, successor) = &**change;
+                self.members.depart(*former);
+                self.members.put(successor.clone());
+            }
             MetaChange::MemberGone(id) => {
                 self.members.forget(*id);
                 self.alarms.disarm_all_of(*id);
@@ -132,7 +149,7 @@ impl Meta {
 
     /// The same for the state of the cluster that was founded as `founded`, of which writes may be lost.
     pub fn leave_cluster(&mut self, founded: ClusterId) {
-        let Lineage { cluster, origin, gaps, due } = Lineage::clone(&self.lineage);
+        let Lineage { cluster, origin, gaps, due, .. } = Lineage::clone(&self.lineage);
         // No client has seen a cluster that never began.
         let origin = if due.is_some() { origin } else { cluster.or(Some(founded)) };
         self.descend(Lineage::descending_from(origin, gaps, Numbering::Jump));

@@ -2,7 +2,7 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::PeerMessage;
+use super::{PeerMessage, Unsound};
 use crate::api::{
     FirstAttempts, Header, Member, MemberId, Once, OpResult, Outcome, PutResult, Puts, Reply, Request, Response,
     Revision,
@@ -106,6 +106,8 @@ pub enum Halt {
     Removed,
     /// A write or sync failed. The whole node must stop at once.
     Storage(StorageError),
+    /// The node must be rebuilt from its peers. Every core says so, once its logs are closed.
+    Unsound(Unsound),
     /// The stop that the driver asked for is complete on this core.
     Stopped,
 }

@@ -32,6 +32,10 @@ pub(super) enum CoordinatorEvent {
     /// To this member, or to the best placed.
     HandOver(Option<MemberId>),
     Leave(Halt),
+    Replace {
+        former: MemberId,
+        successor: MemberId,
+    },
 }
 
 #[derive(Default)]

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::Call;
+use super::{Call, Unsound};
 use crate::api::{Outcome, ReplicaHash, Revision, Term};
 use crate::engine::auth::TokenDeadline;
 use crate::engine::order::Notice;
@@ -86,6 +86,8 @@ pub(super) enum Note {
     },
     /// The sender's clients have used these tokens. Only in format 2.
     TokensUsed(Vec<TokenDeadline>),
+    /// The receiver must be rebuilt. Not in format 1.
+    Condemned(Unsound),
 }
 
 /// A transfer has a number that no other shares, and its chunks count from 0.

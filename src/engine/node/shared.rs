@@ -4,9 +4,9 @@
 //! is held alone or last.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
@@ -16,6 +16,7 @@ use super::epoch::Epoch;
 use super::flow::FlowControl;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, GroupOrder, Mail, Outbox};
 use super::quota::Usage;
+use super::repair::Unsound;
 use super::report::Report;
 use super::shard_state::{Loan, Loans, ShardState};
 use super::status::{Counters, Gauges};
@@ -36,6 +37,7 @@ pub struct Node {
     pub(super) visibility: Mutex<Visibility>,
     pub(super) compactions: Compactions,
     pub(super) flow: FlowControl,
+    pub(super) unsound: OnceLock<Unsound>,
     /// Copies of the visibility's position and of whether it may be served, for readers that take no lock.
     pub(super) exposed: CachePadded<AtomicPosition>,
     pub(super) is_serving: AtomicBool,
@@ -127,6 +129,7 @@ impl Node {
             visibility: Mutex::default(),
             compactions: Compactions::default(),
             flow: FlowControl::default(),
+            unsound: OnceLock::new(),
             exposed: CachePadded::new(AtomicPosition::new(Position::default())),
             is_serving: AtomicBool::new(false),
             policy_version: Version::default(),

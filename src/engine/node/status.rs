@@ -43,6 +43,9 @@ pub struct Counters {
     pub writes_applied_in_steps: Counter,
     pub transaction_conflicts: Counter,
     pub spans_held: Counter,
+    pub members_replaced: Counter,
+    /// At present, and not a total.
+    pub stores_set_aside: Counter,
 }
 
 /// Totals since the process started, but for the last two.

@@ -98,10 +98,7 @@ impl Node {
     /// Every member that some group may count. A group can be ahead of the exposed list, so additions count at once.
     pub(super) fn reachable_members(&self) -> Vec<Member> {
         let visibility = self.visibility.lock();
-        let added = visibility.unexposed.iter().filter_map(|(_, change)| match change {
-            MetaChange::PutMember(member) => Some(member),
-            _ => None,
-        });
+        let added = visibility.unexposed.iter().filter_map(|(_, change)| change.listed_member());
         let members = visibility.meta.members.iter().chain(visibility.meta.members.departing()).chain(added);
         members.map(|member| (member.id, member)).collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
@@ -129,7 +126,7 @@ impl Node {
 
     /// The meta shard has applied a change, which shows once its `seq` is exposed.
     pub(super) fn stage_meta(&self, seq: Seq, change: MetaChange) {
-        let adds_member = matches!(change, MetaChange::PutMember(_));
+        let adds_member = change.listed_member().is_some();
         self.visibility.lock().unexposed.push_back((seq, change));
         if adds_member {
             self.policy_version.bump();
@@ -180,12 +177,11 @@ impl Node {
         self.visibility.lock().is_withdrawn
     }
 
-    /// The node serves no reads, and never leads, for the rest of this life. True the first time.
-    pub(super) fn withdraw(&self) -> bool {
+    /// The node serves no reads, and never leads, for the rest of this life.
+    pub(super) fn withdraw(&self) {
         let mut visibility = self.visibility.lock();
-        let was_withdrawn = std::mem::replace(&mut visibility.is_withdrawn, true);
+        visibility.is_withdrawn = true;
         self.update_serving(&visibility);
-        !was_withdrawn
     }
 
     /// The exposed position has reached a frontier that a quorum confirmed.

@@ -178,7 +178,7 @@ impl Raft {
     pub(super) fn handle_rejected(&mut self, from: MemberId, hint: EntryId, attempt: Attempt) {
         self.hear(from);
         if let Some(follower) = follower_mut(&mut self.state, from) {
-            follower.handle_rejected(hint, attempt, &self.log);
+            follower.handle_rejected(hint, attempt, &self.log, &mut self.outbox);
         }
     }
 

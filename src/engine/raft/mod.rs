@@ -75,6 +75,10 @@ pub enum Action {
     NeedsSnapshot {
         to: MemberId,
     },
+    /// The follower lacks entries that it has acknowledged. It is sent them again.
+    RolledBack {
+        follower: MemberId,
+    },
 }
 
 #[derive(Debug)]

@@ -44,6 +44,8 @@ pub(super) struct Progress {
     /// The entry that the next append follows.
     sent: LogIndex,
     attempt: Attempt,
+    /// What had been acknowledged before any message of this attempt was sent.
+    matched_before_attempt: LogIndex,
     /// The last index and the size of each unacknowledged append.
     in_flight: VecDeque<(LogIndex, usize)>,
     in_flight_bytes: usize,
@@ -67,6 +69,7 @@ impl Progress {
             flow: Flow::Replicate,
             sent,
             attempt: Attempt(0),
+            matched_before_attempt: LogIndex(0),
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
             delivered_bytes: 0,
@@ -80,6 +83,7 @@ impl Progress {
         self.flow = flow;
         self.sent = sent;
         self.attempt.0 += 1;
+        self.matched_before_attempt = self.matched;
         self.in_flight.clear();
         self.in_flight_bytes = 0;
         self.is_probe_due = true;
@@ -109,7 +113,7 @@ impl Progress {
         self.sent = self.sent.max(last);
     }
 
-    pub fn handle_rejected(&mut self, hint: EntryId, attempt: Attempt, log: &Log) {
+    pub fn handle_rejected(&mut self, hint: EntryId, attempt: Attempt, log: &Log, out: &mut Vec<Action>) {
         if attempt != self.attempt {
             return;
         }
@@ -117,6 +121,9 @@ impl Progress {
             if self.flow == Flow::Replicate {
                 // Most likely an acknowledgement overtook this rejection.
                 return self.restart(Flow::Probe, self.matched);
+            }
+            if hint.index < self.matched_before_attempt {
+                out.push(Action::RolledBack { follower: self.id });
             }
             self.matched = LogIndex(0);
         }

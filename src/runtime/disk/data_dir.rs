@@ -74,6 +74,10 @@ impl FormatMark {
     }
 }
 
+pub fn store_in(data_dir: &Path) -> PathBuf {
+    data_dir.join(STORE)
+}
+
 /// No other process can have the directory while this lives.
 pub struct DataDir {
     path: PathBuf,
@@ -126,7 +130,7 @@ impl DataDir {
 
     /// The root of the shards' files.
     pub fn store(&self) -> PathBuf {
-        self.path.join(STORE)
+        store_in(&self.path)
     }
 
     /// The space that this user may still fill on the directory's file system.

@@ -11,6 +11,7 @@ mod reader;
 pub(super) mod release;
 pub(super) mod ring;
 pub(super) mod sealed;
+pub(super) mod set_aside;
 pub(super) mod wal_dir;
 
 use std::io;

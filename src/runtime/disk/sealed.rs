@@ -1,9 +1,9 @@
 //! Small files that are replaced whole: a line with the format's version and a checksum, then JSON.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
@@ -15,6 +15,10 @@ use crate::runtime::net::descriptors::patiently;
 
 const MAGIC: &str = "flotilla ";
 const VERSION: u32 = Format::NEWEST.number();
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is damaged or missing; rebuild this member from its peers or a backup, as docs/recovery.md describes")]
+pub struct Damaged(PathBuf);
 
 /// When it returns the new contents are durable. A crash before that leaves the old or the new.
 pub fn write(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
@@ -41,9 +45,10 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
 }
 
 pub fn read_with_format<T: DeserializeOwned>(path: &Path) -> anyhow::Result<(Format, T)> {
-    let bytes = patiently(|| fs::read(path)).with_context(|| format!("can't read {path:?}"))?;
-    let damaged = || {
-        format!("{path:?} is damaged: remove this member from its cluster, and add it again with an empty directory")
+    let damaged = || Damaged(path.to_owned());
+    let bytes = match patiently(|| fs::read(path)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(damaged().into()),
+        read => read.with_context(|| format!("can't read {path:?}"))?,
     };
     let (head, body) = str::from_utf8(&bytes).ok().and_then(|text| text.split_once('\n')).with_context(damaged)?;
     let (version, stated) = head.strip_prefix(MAGIC).and_then(|rest| rest.split_once(' ')).with_context(damaged)?;

@@ -8,14 +8,17 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::book::{Book, Recognition};
 use super::handshake::{Answer, DescribedMember, Description, Hello, Refusal, Wire};
+use super::repair;
 use crate::api::{Member, MemberId};
 use crate::config::Address;
 use crate::engine::meta::Format;
 use crate::engine::node::{Lane, Node};
 use crate::runtime::disk::data_dir::{DataDir, DirectoryId, FormatMark, MemberIdentity};
+use crate::runtime::disk::set_aside::Condemned;
 use crate::runtime::net::listen::{Room, Seat};
 use crate::runtime::net::tls::{Certificate, Tls};
 use crate::runtime::process::mail::{Letter, Mail, Report};
@@ -147,25 +150,45 @@ impl Gate {
         let mut wire = Wire::dial(address, self.tls.as_deref())?;
         let urls =
             self.node.meta().members.get(self.identity.member()).map_or(&self.urls, |own| &own.peer_urls).clone();
-        wire.say(&Hello::Link { from: self.identity, urls, to: peer.0, core, reads: Some(Format::NEWEST.number()) })?;
+        let (reads, shown_cluster) = (Some(Format::NEWEST.number()), self.shown_cluster());
+        wire.say(&Hello::Link { from: self.identity, urls: urls.clone(), to: peer.0, core, reads, shown_cluster })?;
         match wire.hear()? {
             Answer::Welcome(directory) => self.recognize(peer, directory, &[], Format::V1)??,
             Answer::Admitted { directory, reads } => {
                 self.recognize(peer, directory, &[], Format::shared_with(reads))??
             }
-            Answer::Refused(Refusal::Removed(_)) => {
-                self.mail.report(Report::Removed);
-                bail!(Refusal::Removed(self.identity.member));
+            Answer::Refused(refusal) => {
+                self.heed(&refusal, peer, address, &urls)?;
+                bail!(refusal);
             }
-            Answer::Refused(Refusal::Wiped(_)) => {
-                let refusal = || anyhow!(Refusal::Wiped(self.identity.member));
-                self.mail.report(Report::Failed(refusal().context(format!("member {peer} refuses this member"))));
-                return Err(refusal());
-            }
-            Answer::Refused(refusal) => bail!(refusal),
-            Answer::Description(_) => bail!("it answered another question"),
+            // It is dialed again as soon as one that is down.
+            Answer::Vacant(_) => return Err(std::io::Error::from(Errno::CONNREFUSED)).context("it has no data yet"),
+            Answer::Description(_) | Answer::Replacing => bail!("it answered another question"),
         }
         Ok(wire)
+    }
+
+    /// Stops this node, if the refusal shows that it has no place in the cluster as what it is.
+    fn heed(&self, refusal: &Refusal, peer: MemberId, address: &Address, urls: &[String]) -> anyhow::Result<()> {
+        let condemn = |reason| self.mail.report(Report::Failed(Condemned(reason).into()));
+        let is_foreign = matches!(
+            refusal,
+            Refusal::Cluster(..) | Refusal::ShardCount(..) | Refusal::OtherMember(..) | Refusal::Removed(_)
+        );
+        // Where a member that it knows has been, a stranger is the newcomer, whatever their clocks say.
+        let may_be_newcomer = is_foreign && !self.book.lock().has_met(peer);
+        if matches!(refusal, Refusal::Wiped(_)) {
+            condemn(format!("member {peer} refuses this member: {}", Refusal::Wiped(self.identity.member)));
+        } else if may_be_newcomer && repair::is_superseded(&self.node, urls, address, self.tls.as_deref())? {
+            condemn(format!("this member was founded empty, and {address} is of an earlier cluster that lists it"));
+        } else if matches!(refusal, Refusal::Removed(_)) {
+            self.mail.report(Report::Removed);
+        }
+        Ok(())
+    }
+
+    fn shown_cluster(&self) -> Option<u64> {
+        self.node.lineage().map(|lineage| lineage.cluster.map_or(self.identity.cluster, |cluster| cluster.0))
     }
 
     /// Runs the handshake on a thread of its own, then gives the connection to a core.
@@ -195,21 +218,29 @@ impl Gate {
         });
         let refusal = match hello {
             Ok(Hello::Describe) => return wire.say(&Answer::Description(self.describe())),
-            Ok(Hello::Link { from, urls, to, core, reads }) => match self.judge(from, &urls, to, reads)? {
-                Ok(()) => {
-                    let directory = self.identity.directory;
-                    wire.say(&match reads {
-                        Some(_) => Answer::Admitted { directory, reads: Format::NEWEST.number() },
-                        None => Answer::Welcome(directory),
-                    })?;
-                    self.mail.send(
-                        core % self.mail.core_count(),
-                        Letter::Accepted { peer: from.member(), wire: Box::new(wire), seat },
-                    );
-                    return Ok(());
+            Ok(Hello::Replace { member, successor }) => {
+                let asked = repair::replace(&self.node, self.tls.as_deref(), MemberId(member), MemberId(successor));
+                // The asker logs the reason, once, and asks again until it no longer holds.
+                let postponed = |error: anyhow::Error| Answer::Refused(Refusal::Postponed(error.to_string()));
+                return wire.say(&asked.map_or_else(postponed, |()| Answer::Replacing));
+            }
+            Ok(Hello::Link { from, urls, to, core, reads, shown_cluster }) => {
+                match self.judge(from, &urls, to, reads, shown_cluster)? {
+                    Ok(()) => {
+                        let directory = self.identity.directory;
+                        wire.say(&match reads {
+                            Some(_) => Answer::Admitted { directory, reads: Format::NEWEST.number() },
+                            None => Answer::Welcome(directory),
+                        })?;
+                        self.mail.send(
+                            core % self.mail.core_count(),
+                            Letter::Accepted { peer: from.member(), wire: Box::new(wire), seat },
+                        );
+                        return Ok(());
+                    }
+                    Err(refusal) => refusal,
                 }
-                Err(refusal) => refusal,
-            },
+            }
             Err(refusal) => refusal,
         };
         let error = anyhow!("{refusal}");
@@ -238,10 +269,17 @@ impl Gate {
         urls: &[String],
         to: u64,
         reads: Option<u32>,
+        shown_cluster: Option<u64>,
     ) -> anyhow::Result<Result<(), Refusal>> {
         let own = self.identity;
         Ok(Err(if from.cluster != own.cluster {
             Refusal::Cluster(from.cluster, own.cluster)
+        } else if let Some((theirs, ours)) = shown_cluster.zip(self.shown_cluster())
+            && theirs != ours
+            // One that has been met is told that it has lost its data, if it has.
+            && !self.book.lock().has_met(from.member())
+        {
+            Refusal::Cluster(theirs, ours)
         } else if from.shard_count != own.shard_count {
             Refusal::ShardCount(from.shard_count, own.shard_count)
         } else if to != own.member || from.member == own.member {
@@ -300,7 +338,12 @@ impl Gate {
             has_started: book.has_met(member.id) || !member.client_urls.is_empty(),
         };
         let members = self.node.meta().members.iter().map(describe).collect();
-        Description { cluster: self.identity.cluster, shard_count: self.identity.shard_count, members }
+        Description {
+            cluster: self.identity.cluster,
+            shard_count: self.identity.shard_count,
+            members,
+            standing: Some(repair::standing(&self.node)),
+        }
     }
 }
 

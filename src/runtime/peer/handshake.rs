@@ -39,9 +39,13 @@ pub enum Hello {
         core: usize,
         /// The newest format that the dialer reads. A build that reads only the first says nothing.
         reads: Option<u32>,
+        /// The id that the dialer's cluster shows to clients, once it knows that.
+        shown_cluster: Option<u64>,
     },
     /// From a node that is about to join.
     Describe,
+    /// From a vacant node at the URL of a member that has lost its data.
+    Replace { member: u64, successor: u64 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +58,10 @@ pub enum Answer {
         directory: DirectoryId,
         reads: u32,
     },
+    /// To any hello, from a node that is not a member yet.
+    Vacant(Vacancy),
+    /// The primary has proposed it.
+    Replacing,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +69,34 @@ pub struct Description {
     pub cluster: u64,
     pub shard_count: usize,
     pub members: Vec<DescribedMember>,
+    /// Absent from a build that reads only the first format.
+    pub standing: Option<Standing>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Standing {
+    pub is_primary: bool,
+    /// False for a founder that has yet to hear from any leader, and for a joiner that has yet to be sent anything.
+    pub has_data: bool,
+    /// See [`Lineage::beginning`](crate::engine::meta::Lineage::beginning).
+    pub beginning: u64,
+}
+
+impl Description {
+    pub fn has_data(&self) -> bool {
+        self.standing.map_or_else(|| self.members.iter().any(|member| member.has_started), |it| it.has_data)
+    }
+
+    pub fn is_primary(&self) -> Option<bool> {
+        self.standing.map(|standing| standing.is_primary)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Vacancy {
+    /// The id that the node would take.
+    pub candidate: u64,
+    pub knows_of_data: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,10 +120,8 @@ pub enum Refusal {
     #[error("member {} was wanted, and {} listens there", MemberId(*.0), MemberId(*.1))]
     OtherMember(u64, u64),
     #[error(
-        "member {id} has run from another data directory, and has lost what it promised to keep there. It must not \
-         vote again: remove it with `flotilla member remove {id}`, add a new member, and start that with an empty \
-         directory and --initial-cluster-state existing",
-        id = MemberId(*.0)
+        "member {} has run from another data directory, and has lost what it promised to keep there",
+        MemberId(*.0)
     )]
     Wiped(u64),
     #[error("member {} has been removed from the cluster", MemberId(*.0))]
@@ -98,6 +132,8 @@ pub enum Refusal {
     TooManyMembers,
     #[error("the handshake can't be understood: {0:?}")]
     Unreadable(String),
+    #[error("the member is not replaced yet: {0:?}")]
+    Postponed(String),
 }
 
 impl Refusal {
@@ -212,6 +248,16 @@ trait Blocking: Read + Write {}
 
 impl<T: Read + Write> Blocking for T {}
 
+#[derive(Debug, thiserror::Error)]
+#[error("it took the connection, and has not answered")]
+struct Silence;
+
+/// True if something listens there and said nothing, as a member does while it reads its files.
+pub fn is_silence(error: &anyhow::Error) -> bool {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref());
+    causes.any(|cause| cause.is::<Silence>())
+}
+
 /// One deadline for the whole handshake, however slowly its bytes trickle in.
 struct TimedSocket {
     socket: TcpStream,
@@ -230,7 +276,7 @@ impl Read for TimedSocket {
         let left = self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
         self.socket.set_read_timeout(Some(left))?;
         self.socket.read(buffer).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            io::ErrorKind::WouldBlock => io::Error::new(io::ErrorKind::TimedOut, Silence),
             _ => error,
         })
     }

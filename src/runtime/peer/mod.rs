@@ -1,6 +1,7 @@
 //! The transport between members: one connection for each sending core, peer and lane.
 
 mod book;
+mod door;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -8,9 +9,14 @@ mod gate;
 mod handshake;
 mod join;
 mod links;
+mod repair;
+mod seek;
 
 pub use book::Book;
+pub use door::Door;
 pub use gate::Gate;
 pub use handshake::Wire;
-pub use join::{Invitation, ask_to_join, has_running_majority};
+pub use join::{Invitation, has_running_majority};
 pub use links::Links;
+pub use repair::FOUNDING_TERM;
+pub use seek::Seeker;

@@ -10,6 +10,7 @@ use super::clock::Doorbell;
 use super::mail::{Mail, Report};
 use crate::engine::node::{Halt, Output};
 use crate::engine::storage::DiskQueue;
+use crate::runtime::disk::set_aside::Condemned;
 use crate::runtime::disk::{Disk, Finished};
 use crate::runtime::peer::Links;
 use crate::serve::Service;
@@ -94,6 +95,7 @@ impl<'a> Driver<'a> {
                 Output::Members(members) => mail.report(Report::Members(members)),
                 Output::Halt(Halt::Stopped) => mail.report(Report::Halted { is_removed: false }),
                 Output::Halt(Halt::Removed) => mail.report(Report::Halted { is_removed: true }),
+                Output::Halt(Halt::Unsound(why)) => mail.report(Report::Failed(Condemned(why.to_string()).into())),
                 Output::Halt(Halt::Storage(error)) => {
                     mail.report(Report::Failed(
                         anyhow::Error::new(error).context(format!("storage failed in {store:?}")),

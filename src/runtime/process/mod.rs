@@ -3,6 +3,7 @@
 mod clients;
 pub(super) mod clock;
 mod driver;
+mod establish;
 pub(crate) mod executor;
 mod logging;
 pub(super) mod mail;

@@ -1,28 +1,30 @@
 //! From a configuration to a serving node.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use itertools::Itertools;
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::clock::Doorbells;
+use super::establish::{establish, restart_to_rebuild};
 use super::executor::{self, Fleet};
 use super::mail::{Arrival, ClientConnection, Letter, Mail};
 use super::preflight::Cores;
 use super::supervisor::Supervisor;
 use super::{logging, preflight};
-use crate::api::Term;
-use crate::config::{ClusterState, Config, TlsOptions, available_memory_bytes, default_shard_count, urls};
-use crate::engine::node::{Identity, Image, Node};
+use crate::config::{Config, TlsOptions, available_memory_bytes, default_shard_count, urls};
+use crate::engine::node::{Identity, Node};
 use crate::metrics::Families;
-use crate::runtime::disk::data_dir::{DataDir, MemberIdentity};
+use crate::runtime::disk::data_dir::DataDir;
 use crate::runtime::disk::wal_dir::WalDir;
 use crate::runtime::net::descriptors::Descriptors;
 use crate::runtime::net::listen::{self, Listener, Room};
 use crate::runtime::net::socket;
 use crate::runtime::net::tls::{CLIENT_PROTOCOLS, METRICS_PROTOCOLS, Tls};
-use crate::runtime::peer::{self, Gate};
+use crate::runtime::peer::{Door, Gate};
 use crate::serve::Shared;
 
 /// How long a client may be gone before its connection is closed.
@@ -31,6 +33,11 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
 /// Runs a node until it is stopped, removed from its cluster, or fails. The process must then exit: the executors
 /// are not joined, since what they have acknowledged is already durable.
 pub fn serve(config: Config) -> anyhow::Result<()> {
+    let (data_dir, is_forcing) = (config.data_dir.clone(), config.force_new_cluster);
+    run(config).map_err(|error| restart_to_rebuild(error, &data_dir, is_forcing))
+}
+
+fn run(config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     logging::start(&config.log)?;
     config.notes.iter().for_each(|note| tracing::warn!("{note}"));
@@ -39,16 +46,23 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
 
     // Nothing is founded until all else that can go wrong at a first start has gone right.
     let directory = DataDir::lock(&config.data_dir)?;
-    let wal_dir = WalDir::check(directory.store(), config.wal_dir.as_deref())?;
+    WalDir::check(directory.store(), config.wal_dir.as_deref())?;
     let load = |options: Option<&TlsOptions>, protocols| options.map(|options| Tls::load(options.clone(), protocols));
     let client_tls = load(config.client_tls.as_ref(), CLIENT_PROTOCOLS).transpose()?;
     let has_secure_metrics = config.listen_metrics.iter().any(|address| address.is_tls);
     let metrics_tls = load(config.client_tls.as_ref().filter(|_| has_secure_metrics), METRICS_PROTOCOLS).transpose()?;
     let peer_tls = load(config.peer_tls.as_ref(), &[]).transpose()?;
-    let listeners = Listeners::bind(&config)?;
-    let identity =
-        establish(&directory, &config, default_shard_count(cpus.len(), !config.cores.is_empty()), peer_tls.as_deref())?;
-    wal_dir.settle()?;
+    let (mut listeners, door) = (Listeners::bind(&config)?, Door::new(peer_tls.clone()));
+    // It may wait long for its peers, and as a container's first process it would otherwise ignore these signals.
+    let is_starting = Arc::new(AtomicBool::new(true));
+    for signal in [SIGTERM, SIGINT] {
+        signal_hook::flag::register_conditional_shutdown(signal, 0, is_starting.clone())?;
+    }
+    let new_shard_count = default_shard_count(cpus.len(), !config.cores.is_empty());
+    let open_door = || listeners.accept_peers(&door, Descriptors::plan(1, 1, config.connections_max)?);
+    let identity = establish(&directory, &config, new_shard_count, &door, open_door)?;
+    // A rebuilt member has a new store, which is in the data directory.
+    WalDir::check(directory.store(), config.wal_dir.as_deref())?.settle()?;
     let shard_count = identity.shard_count;
     // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
     let is_pinned = are_own && shard_count > 1 || !config.cores.is_empty();
@@ -106,6 +120,9 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
 
     let certificates = [&client_tls, &metrics_tls, &peer_tls].into_iter().flatten().cloned().collect();
     Supervisor::new(&fleet, certificates).run(&reports, || {
+        is_starting.store(false, Ordering::Relaxed);
+        door.lead_to(fleet.gate.clone());
+        listeners.accept_peers(&door, descriptors)?;
         listeners.accept(&fleet, descriptors, [client_tls, metrics_tls])?;
         tracing::info!(
             clients = config.listen_client.iter().join(","),
@@ -125,41 +142,6 @@ fn abort_on_panic() {
     }));
 }
 
-/// Who this node is: what its directory says, or else what the `--initial-*` flags make it.
-fn establish(
-    directory: &DataDir,
-    config: &Config,
-    new_shard_count: usize,
-    tls: Option<&Tls>,
-) -> anyhow::Result<MemberIdentity> {
-    let check_shards = |actual: usize| {
-        ensure!(
-            config.shard_count.is_none_or(|wanted| wanted == actual),
-            "the cluster has {actual} shards, and --shards says otherwise: remove the flag, or change the count by \
-             restoring a backup with `flotilla snapshot restore --shards`"
-        );
-        Ok(())
-    };
-    if let Some(identity) = directory.identity()? {
-        check_shards(identity.shard_count)?;
-        return directory.settle_forcing(identity, config.force_new_cluster, &config.founding, tls);
-    }
-    ensure!(!config.force_new_cluster, "--force-new-cluster needs a member's data, and {:?} has none", config.data_dir);
-    let founding = &config.founding;
-    founding.check()?;
-    match config.cluster_state {
-        ClusterState::New => {
-            let shard_count = config.shard_count.unwrap_or(new_shard_count);
-            directory.found(founding, &Image::empty(shard_count, founding.members()), Term(1))
-        }
-        ClusterState::Existing => {
-            let invitation = peer::ask_to_join(founding, tls)?;
-            check_shards(invitation.shard_count)?;
-            directory.join(&invitation)
-        }
-    }
-}
-
 struct Listeners {
     clients: Vec<Listener>,
     metrics: Vec<Listener>,
@@ -175,13 +157,18 @@ impl Listeners {
         })
     }
 
+    /// Does nothing the second time.
+    fn accept_peers(&mut self, door: &Arc<Door>, descriptors: Descriptors) -> anyhow::Result<()> {
+        let room = Room::new("peer", descriptors.peers);
+        for listener in self.peers.drain(..) {
+            let door = door.clone();
+            listener.accept_forever(room.clone(), move |socket, is_tls, seat| door.accept(socket, is_tls, seat))?;
+        }
+        Ok(())
+    }
+
     fn accept(self, fleet: &Fleet, descriptors: Descriptors, tls: [Option<Arc<Tls>>; 2]) -> anyhow::Result<()> {
         let [client_tls, metrics_tls] = tls;
-        let room = Room::new("peer", descriptors.peers);
-        for listener in self.peers {
-            let gate = fleet.gate.clone();
-            listener.accept_forever(room.clone(), move |socket, is_tls, seat| gate.accept(socket, is_tls, seat))?;
-        }
         let cores: Arc<[_]> = (0..fleet.mail.core_count()).map(|_| Room::new("core", usize::MAX)).collect();
         // Probes have seats of their own, so that a node that is full of clients is not taken for dead.
         let clients = (self.clients, Room::new("client", descriptors.clients), client_tls, false);

@@ -14,12 +14,13 @@ use super::executor::Fleet;
 use super::mail::{Letter, Report};
 use crate::api::MemberId;
 use crate::engine::mvcc::Replica;
+use crate::runtime::disk::set_aside;
 use crate::runtime::net::tls::Tls;
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(250);
 const TLS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// The first members of a cluster can't serve until more are started, and whoever starts them may wait for this one.
-const READY_WITHOUT_QUORUM_AFTER: Duration = Duration::from_secs(10);
+pub(super) const READY_WITHOUT_QUORUM_AFTER: Duration = Duration::from_secs(10);
 /// On top of the time that a handover may take.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 /// Lets the last replies and messages reach their sockets.
@@ -130,6 +131,7 @@ impl<'a> Supervisor<'a> {
         if now - self.certificates_read >= TLS_REFRESH_INTERVAL {
             self.certificates_read = now;
             self.fleet.families.note_active_peers();
+            node.note_stores_set_aside(set_aside::count(&self.fleet.store));
             for tls in &self.certificates {
                 tls.refresh();
                 tls.expiries().iter().for_each(|(file, end)| self.fleet.families.set_certificate_expiry(file, *end));
@@ -147,7 +149,7 @@ impl<'a> Supervisor<'a> {
 }
 
 /// Does nothing unless systemd listens.
-fn notify(state: NotifyState<'_>) {
+pub(super) fn notify(state: NotifyState<'_>) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!(%error, "can't notify systemd");
     }

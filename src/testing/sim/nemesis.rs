@@ -5,9 +5,10 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::agenda::up_to;
-use super::cluster::{Cluster, Crash};
+use super::cluster::{Cluster, Crash, peer_urls};
 use super::coverage::Path;
 use super::network::{Cut, Noise};
+use crate::engine::meta::Format;
 use crate::engine::node::Lane;
 use crate::engine::types::{Moment, ShardId, ShardSet};
 
@@ -32,6 +33,9 @@ pub enum Fault {
     PartitionOfSomeConnections,
     ConnectionReset,
     Noise,
+    /// Of an address in a minority that is fixed for the run, so that the rest can always rebuild it.
+    Wipe,
+    Damage,
 }
 
 impl Fault {
@@ -63,9 +67,10 @@ pub struct Nemesis {
 }
 
 impl Nemesis {
-    pub fn new(mut rng: Rng) -> Self {
+    pub fn new(mut rng: Rng, loses_data: bool) -> Self {
         let count = rng.usize(2..10);
-        let faults = rng.choose_multiple(Fault::ALL, count);
+        let mut faults = rng.choose_multiple(Fault::ALL, count);
+        faults.extend([Fault::Wipe, Fault::Damage].into_iter().filter(|_| loses_data));
         tracing::debug!(?faults);
         Self { rng, faults, noise_until: Moment(0) }
     }
@@ -80,6 +85,14 @@ impl Nemesis {
 
     fn crash(&mut self) -> Crash {
         if self.rng.bool() { Crash::Kill } else { Crash::PowerLoss }
+    }
+
+    fn victim(&mut self, cluster: &mut Cluster) -> Option<usize> {
+        cluster.member_places();
+        let address = peer_urls(self.rng.choice(0..cluster.setup().nodes / 2)?);
+        let meta = Some(cluster.history().meta()).filter(|meta| meta.format >= Format::V2)?;
+        let member = meta.members.iter().find(|member| member.peer_urls == address)?;
+        cluster.place_of(member.id).filter(|&place| !cluster.is_lost(place))
     }
 
     pub fn strike(&mut self, cluster: &mut Cluster) {
@@ -103,6 +116,8 @@ impl Nemesis {
                     cluster.crash(place, self.crash());
                 }
             }
+            Fault::Wipe => self.victim(cluster).into_iter().for_each(|place| cluster.wipe(place)),
+            Fault::Damage => self.victim(cluster).into_iter().for_each(|place| cluster.damage(place)),
             Fault::GracefulStop => cluster.stop(place),
             Fault::Pause => cluster.pause(place, duration),
             Fault::PauseOfOneCore => cluster.pause_one_core(place, duration),

@@ -41,13 +41,14 @@ pub fn run(seed: u64) -> Report {
         cluster.network.delay = Duration::from_millis(rng.u64(..20));
         cluster.network.bytes_per_second = Some(50_000 << rng.u8(..6));
     }
-    storm(&mut cluster, &mut workload, &mut rng);
+    let loses_data = !mix.membership && rng.u8(..3) == 0;
+    storm(&mut cluster, &mut workload, loses_data, &mut rng);
 
     cluster.heal();
     if mix.quota {
         cluster.lift_quota();
     }
-    if !mix.membership {
+    if !mix.membership && !loses_data {
         let count = cluster.places().len();
         let left_down = rng.choose_multiple(0..count, count / 2);
         left_down.iter().for_each(|&place| cluster.crash(place, Crash::PowerLoss));
@@ -110,8 +111,8 @@ enum Step {
     Upgrade(usize),
 }
 
-fn storm(cluster: &mut Cluster, workload: &mut Workload, rng: &mut Rng) {
-    let mut nemesis = Nemesis::new(rng.fork());
+fn storm(cluster: &mut Cluster, workload: &mut Workload, loses_data: bool, rng: &mut Rng) {
+    let mut nemesis = Nemesis::new(rng.fork(), loses_data);
     let (fault_percent, burst_max) = (rng.u8(10..60), rng.usize(4..20));
     let mut agenda = Agenda::default();
     agenda.schedule(Moment(0), Step::Wave);

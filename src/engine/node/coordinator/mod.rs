@@ -140,6 +140,12 @@ impl Coordinator {
             }
             CoordinatorEvent::HandOver(successor) => self.begin_handover(now, successor),
             CoordinatorEvent::Leave(halt) => self.leave(now, halt),
+            CoordinatorEvent::Replace { former, successor } => self.write(now, out, |policy| {
+                let change = self.node.replacement(policy, former, successor).ok()?;
+                tracing::warn!(%former, %successor, "replacing a member that must be rebuilt");
+                self.node.counters.members_replaced.add(1);
+                Some(change)
+            }),
             CoordinatorEvent::PreVoteWon | CoordinatorEvent::PeerLost(_) => {}
         }
         self.update_refusal(now);
@@ -157,6 +163,7 @@ impl Coordinator {
             Note::TokensUsed(uses) if matches!(self.stage, Stage::Reigning(_)) => self.node.token_uses.extend(uses),
             Note::Hash(hash) => self.audit.note(from, hash),
             Note::Removed => self.leave(now, Halt::Removed),
+            Note::Condemned(why) => self.node.condemn(why),
             _ => {}
         }
     }
@@ -300,6 +307,9 @@ impl Coordinator {
     }
 
     fn poll_leaving(&mut self, now: Moment, out: &mut Outbox) {
+        if let Some(why) = self.node.unsound.get().copied() {
+            self.leave(now, Halt::Unsound(why));
+        }
         if self.leaving.as_ref().is_none_or(|leaving| leaving.is_draining) {
             return;
         }

@@ -1,4 +1,4 @@
-//! The first record of a restored or forced cluster.
+//! The first record of a new cluster, be it empty, restored or forced.
 
 use super::Evaluator;
 use crate::engine::meta::MetaChange;
@@ -11,7 +11,7 @@ impl Evaluator<'_> {
             return;
         };
         let cluster = lineage.cluster.map(tracing::field::display);
-        tracing::info!(cluster, kept = %present, %revision, "beginning a new cluster with the data of another");
+        tracing::info!(cluster, kept = %present, %revision, "beginning a new cluster");
         self.write_meta(MetaChange::SetLineage(Box::new(lineage)));
         // The record's bound keeps the frontier below both its positions.
         self.epoch.sequencer.skip_to(revision);

@@ -19,9 +19,10 @@ use self::restart::{Restarted, restart};
 use self::send::Outgoing;
 use self::upkeep::Upkeep;
 use super::mail::{CoordinatorEvent, GroupOrder, Outbox};
-use super::message::{Body, SnapshotPart};
-use super::{Halt, Node, Output, PeerMessage};
+use super::message::{Body, Note, SnapshotPart};
+use super::{Halt, Node, Output, PeerMessage, Unsound};
 use crate::api::{MemberId, Term};
+use crate::engine::meta::Format;
 use crate::engine::raft::{self, Action, Raft, Role, RoundId};
 use crate::engine::storage::{DiskCompletion, DiskRequest, Fault, Files, ShardStorage, StorageError, StorageEvent};
 use crate::engine::types::{EntryId, LogIndex, Moment, ShardId};
@@ -144,14 +145,9 @@ impl Shard {
         self.withdraw_if_contradicted();
     }
 
-    /// The node stays up, since a restart would cure nothing.
     fn withdraw_if_contradicted(&self) {
-        if self.raft.is_contradicted() && self.node.withdraw() {
-            tracing::error!(
-                shard = self.id.0,
-                "this member holds committed writes that the cluster has lost, and serves no reads: other members' data \
-                 was put back to an older copy. Keep its data directory, and rebuild it; see docs/recovery.md"
-            );
+        if self.raft.is_contradicted() {
+            self.node.condemn(Unsound::Contradicted);
         }
     }
 
@@ -242,6 +238,12 @@ impl Shard {
             Action::PreVoteWon => self.node.tell_coordinator(CoordinatorEvent::PreVoteWon, out),
             Action::VoteRefusedForLongerLog { by } => self.bid.of(self.raft.term()).refused_by = Some(by),
             Action::Confirmed(round) => self.confirmed = (self.raft.term(), round),
+            Action::RolledBack { follower } => {
+                tracing::error!(shard = self.id.0, member = %follower, "the member has lost entries that it acknowledged");
+                if self.node.policy().format >= Format::V2 {
+                    out.send(follower, Note::Condemned(Unsound::RolledBack));
+                }
+            }
             Action::NeedsSnapshot { to } => self.begin_transfer(now, to),
         }
     }

@@ -151,12 +151,16 @@ impl Cluster {
                     "node {place} left while it is listed"
                 );
             }
+            Halt::Unsound(why) => {
+                assert!(machine.is_rolled_back, "node {place} is sound: {why}");
+                self.await_replacement(place);
+            }
             Halt::Stopped => {}
         }
         let path = match halt {
             Halt::Storage(_) => Path::StorageHalt,
             Halt::Removed => Path::MemberRemoved,
-            Halt::Stopped => Path::GracefulStop,
+            Halt::Stopped | Halt::Unsound(_) => Path::GracefulStop,
         };
         self.coverage.note_if(true, path);
         self.crash(place, Crash::Kill);

@@ -27,6 +27,9 @@ pub struct Machine {
     /// An error or a full disk has been arranged, so the node may stop with a storage error.
     pub is_disk_faulty: bool,
     pub has_been_sent_a_snapshot: bool,
+    pub is_rolled_back: bool,
+    /// Present once its data is lost: the id that it asks to come back under.
+    pub successor: Option<MemberId>,
     /// For each shard, when its disk requests complete again.
     pub stalled_until: Vec<Moment>,
     /// How far the monotonic clock is ahead of true time.
@@ -47,6 +50,8 @@ impl Machine {
             disk,
             is_disk_faulty: false,
             has_been_sent_a_snapshot: false,
+            is_rolled_back: false,
+            successor: None,
             stalled_until: vec![Moment(0); shard_count],
             clock_offset: Duration::ZERO,
             life: 0,

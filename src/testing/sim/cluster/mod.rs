@@ -8,6 +8,7 @@ mod faults;
 mod lifecycle;
 mod machine;
 mod operator;
+mod repair;
 mod replicas;
 mod safeguards;
 mod salvage;

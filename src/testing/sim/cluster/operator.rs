@@ -19,8 +19,10 @@ impl Cluster {
         ids.into_iter().map(|id| self.place_of(id).unwrap_or_else(|| self.provision(id))).collect()
     }
 
+    /// Those that can be started. Those that have lost their data ask to be replaced.
     pub fn members_down(&mut self) -> Vec<usize> {
-        let mut places = self.member_places();
+        let (lost, mut places): (Vec<_>, _) = self.member_places().into_iter().partition(|&place| self.is_lost(place));
+        lost.into_iter().for_each(|place| _ = self.ask_to_replace(place));
         places.retain(|&place| self.node(place).is_none());
         places
     }

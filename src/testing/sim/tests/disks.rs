@@ -83,21 +83,6 @@ fn a_node_that_has_lost_its_shards_does_not_start() {
     });
 }
 
-#[test]
-fn a_follower_whose_disk_was_rolled_back_catches_up() {
-    story(3, |cluster| {
-        let [_, follower, _] = cluster.roles();
-        let old_copy = cluster.faulty_disk(follower).clone();
-        cluster.write(cluster.put_in_every_shard("k", "after the copy"));
-        cluster.settle();
-        cluster.crash(follower, Crash::PowerLoss);
-        *cluster.faulty_disk(follower) = old_copy;
-        cluster.revive(follower);
-        cluster.settle();
-        assert_eq!(cluster.read(follower, cluster.key(2, "k")), found("after the copy"));
-    });
-}
-
 /// Writes through a follower until the primary has stopped for its disk, and then has it rejoin.
 fn write_until_the_primary_halts(cluster: &mut Cluster, arrange: impl Fn(&mut Cluster, usize)) {
     let [primary, follower, _] = cluster.roles();

@@ -53,7 +53,8 @@ fn run(seed: u64) -> usize {
     let mut rng = Rng::with_seed(seed);
     let mut cluster = Cluster::new(Setup { shards: rng.usize(2..=4), tick: millis(40), ..Setup::new(seed) });
     // With few keys some shards stay idle.
-    let (mut nemesis, key_count, mut prefixes) = (Nemesis::new(rng.fork()), [1, 3, 20][rng.usize(..3)], Vec::new());
+    let (mut nemesis, key_count, mut prefixes) =
+        (Nemesis::new(rng.fork(), false), [1, 3, 20][rng.usize(..3)], Vec::new());
     for _ in 0..20 {
         nemesis.mend(&mut cluster);
         let struck_after = rng.u8(..20);

@@ -1,0 +1,131 @@
+//! Who this node is: what its directory says or, if that is empty or can't be trusted, what its peers and flags say.
+
+use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use sd_notify::NotifyState;
+
+use super::supervisor::{READY_WITHOUT_QUORUM_AFTER, notify};
+use crate::config::{Address, ClusterState, Config};
+use crate::engine::meta::Lineage;
+use crate::engine::node::Image;
+use crate::engine::storage::{Fault, StorageError};
+use crate::runtime::disk::data_dir::{DataDir, MemberIdentity, store_in};
+use crate::runtime::disk::sealed;
+use crate::runtime::disk::set_aside::{self, Condemned};
+use crate::runtime::peer::{Door, FOUNDING_TERM, Seeker};
+
+/// Tells the program, as it starts itself again, what damage it has found. Damage is not written down: every start
+/// finds it before the member says a word, and a start after the file has been mended should not.
+const DAMAGE_VARIABLE: &str = "FLOTILLA_DAMAGE_FOUND";
+
+/// `open_door` is called before any peer is asked.
+pub(super) fn establish(
+    directory: &DataDir,
+    config: &Config,
+    new_shard_count: usize,
+    door: &Door,
+    open_door: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<MemberIdentity> {
+    let (founding, store) = (&config.founding, directory.store());
+    let damage = std::env::var(DAMAGE_VARIABLE).ok().filter(|_| store.exists());
+    let loss = set_aside::reason(&store)?.or(damage);
+    let mut addresses: BTreeSet<Address> = founding.others().cloned().collect();
+    if let Some(loss) = &loss {
+        ensure!(
+            !config.force_new_cluster,
+            "{loss}. To force a new cluster from its data all the same, delete {:?}",
+            set_aside::mark_path(&store)
+        );
+        if let Ok(book) = directory.book() {
+            let own = directory.identity().ok().flatten().map(|identity| identity.member());
+            let listed = book.members().filter(|member| Some(*member) != own).flat_map(|member| book.addresses(member));
+            addresses.extend(listed.filter(|address| !founding.peer_urls.contains(address)));
+        }
+        ensure!(!addresses.is_empty(), "{loss}");
+        tracing::error!(reason = loss, "this member serves nothing until it has been rebuilt from its peers");
+    } else if let Some(identity) = directory.identity()? {
+        check_shards(config, identity.shard_count)?;
+        return directory.settle_forcing(identity, config.force_new_cluster, founding, door.tls());
+    } else {
+        ensure!(
+            !config.force_new_cluster,
+            "--force-new-cluster needs a member's data, and {:?} has none",
+            config.data_dir
+        );
+        founding.check()?;
+    }
+
+    let may_found = matches!(config.cluster_state, ClusterState::New);
+    if loss.is_some() || set_aside::count(&store) > 0 {
+        door.note_data();
+    }
+    let invitation = if addresses.is_empty() {
+        ensure!(
+            may_found,
+            "--initial-cluster names no other member: give the value that `flotilla member add` printed"
+        );
+        None
+    } else {
+        open_door()?;
+        let seeker = Seeker { founding, door, addresses, may_found, is_rebuilding: loss.is_some() };
+        seeker.seek(tell_systemd).context("can't join the cluster")?
+    };
+    let Some(invitation) = invitation else {
+        let mut image = Image::empty(config.shard_count.unwrap_or(new_shard_count), founding.members());
+        image.meta.descend(Lineage::empty());
+        return directory.found(founding, &image, FOUNDING_TERM);
+    };
+    check_shards(config, invitation.shard_count)?;
+    if loss.is_some() {
+        let aside = set_aside::set_aside(&store)?;
+        tracing::warn!(
+            kept_in = &*aside.to_string_lossy(),
+            "set the former store aside: delete it once you have looked"
+        );
+    }
+    tracing::info!(member = %invitation.member, "joining the cluster, whose primary sends each shard");
+    directory.join(&invitation)
+}
+
+fn check_shards(config: &Config, actual: usize) -> anyhow::Result<()> {
+    ensure!(
+        config.shard_count.is_none_or(|wanted| wanted == actual),
+        "the cluster has {actual} shards, and --shards says otherwise: remove the flag, or change the count by \
+         restoring a backup with `flotilla snapshot restore --shards`"
+    );
+    Ok(())
+}
+
+fn tell_systemd(waited: Duration) {
+    notify(NotifyState::Watchdog);
+    if waited > READY_WITHOUT_QUORUM_AFTER {
+        notify(NotifyState::Ready);
+    }
+}
+
+/// If a rebuild would cure `error`, starts the program again in this process, which ends every thread and connection of
+/// the former member. Otherwise it gives the error back.
+pub(super) fn restart_to_rebuild(error: anyhow::Error, data_dir: &Path, is_forcing: bool) -> anyhow::Error {
+    let fault = error.downcast_ref::<StorageError>().map(|error| &error.fault);
+    let is_damage = error.is::<sealed::Damaged>() || matches!(fault, Some(Fault::Damaged(_) | Fault::Missing(_)));
+    let reason = format!("{error:#}");
+    let restart = || {
+        let mut arguments = std::env::args_os();
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        Err::<(), _>(anyhow!(command.env(DAMAGE_VARIABLE, &reason).exec()))
+    };
+    let restarted = if error.is::<Condemned>() {
+        set_aside::mark(&store_in(data_dir), &reason).and_then(|()| restart())
+    } else if is_damage && !is_forcing {
+        restart()
+    } else {
+        return error;
+    };
+    restarted.expect_err("a restart returns only if it fails").context(reason)
+}
