@@ -4,6 +4,7 @@
 /// The settings without which a node admits more than it was meant to.
 pub(super) const PROTECTIONS: &[&str] = &[
     "auto-tls",
+    "ca-file",
     "cert-file",
     "cipher-suites",
     "client-cert-allowed-cn",
@@ -13,6 +14,7 @@ pub(super) const PROTECTIONS: &[&str] = &[
     "host-whitelist",
     "key-file",
     "peer-auto-tls",
+    "peer-ca-file",
     "peer-cert-allowed-cn",
     "peer-cert-allowed-hostname",
     "peer-cert-file",

@@ -208,11 +208,17 @@ impl<'a> Given<'a> {
         self.settings.insert(name.to_owned(), setting);
     }
 
-    fn add_stray_key(&mut self, origin: String, keys: &[String], values: Vec<OsString>) {
+    fn add_stray_key(&mut self, origin: String, keys: &[String], mut values: Vec<OsString>) {
         let key = keys.last().expect("an entry has a key");
-        // The discovery client has certificates and a password of its own, which protect nothing here.
-        let is_harmless = keys[0] == "discovery-config"
-            || self.flag(key).is_some_and(|flag| !PROTECTIONS.contains(&long(flag)) && keys.len() > 1);
+        // Between braces, `name:value` with no space is one key that has no value.
+        values.extend(key.split_once([':', '=']).map(|(_, value)| value.into()));
+        let is_harmless = match self.flag(key) {
+            Some(flag) => !PROTECTIONS.contains(&long(flag)) && keys.len() > 1,
+            // The discovery client has certificates and a password of its own, which protect nothing here.
+            None => {
+                keys[0] == "discovery-config" && !keys.iter().any(|key| lookalikes::variable_suggests_protection(key))
+            }
+        };
         let nearest = match [CLIENT_SECTION, PEER_SECTION].iter().position(|section| keys[0] == *section) {
             Some(side) => lookalikes::nearest(key, SECTION_KEYS.iter().map(|(key, _)| *key))
                 .and_then(|key| flag_in_section(side, key)),

@@ -170,6 +170,11 @@ fn what_looks_like_a_protection_is_honoured_or_refused() {
         "tls: {require: true}",
         "cert-file: other",
         "---\ntrusted-ca-file: ca",
+        "  peer-ca-file: ca",
+        "tls: {ca-file: ca}",
+        "peer-transport-security: {trusted-ca-file:/ca}",
+        "discovery-config: {client-cert-auth: true}",
+        "discovery-config: {peer-transport-security: {allowed-cn: a}}",
     ] {
         let message = refusal(with(more));
         assert!(message.contains("security setting"), "{more}: {message}");
@@ -179,8 +184,11 @@ fn what_looks_like_a_protection_is_honoured_or_refused() {
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, SECURE).unwrap();
-    let config = load_with(&format!("--config-file {}", file.path().display()), &[("ETCD_TRUSTED_CA_FILE", "ca")]);
-    assert_eq!(config.unwrap().client_tls.unwrap().authorities, Some("ca".into()));
+    for variable in ["ETCD_TRUSTED_CA_FILE", "ETCD_CA_FILE"] {
+        let config = load_with(&format!("--config-file {}", file.path().display()), &[(variable, "ca")]);
+        assert_eq!(config.unwrap().client_tls.unwrap().authorities, Some("ca".into()), "{variable}");
+    }
+    with("discovery-config: {client: {secure: {cacert: ca}}}").unwrap();
 }
 
 #[test]
