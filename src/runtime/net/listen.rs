@@ -41,11 +41,21 @@ enum Target {
 
 /// Binds every address that each URL's host stands for. `flag` names the URLs in errors.
 pub fn bind(addresses: &[Address], flag: &str) -> anyhow::Result<Vec<Listener>> {
+    let resolve = |address| targets(address).with_context(|| format!("can't resolve {address} of {flag}"));
+    let resolved: Vec<_> = addresses.iter().map(resolve).try_collect()?;
+    let is_everywhere = |port, is_tls| {
+        let mut all = addresses.iter().zip(&resolved);
+        all.any(|(address, targets)| address.is_tls == is_tls && targets.contains(&Target::Everywhere(port)))
+    };
     let mut listeners = BTreeMap::new();
-    for address in addresses {
-        let targets = targets(address).with_context(|| format!("can't resolve {address} of {flag}"))?;
+    for (address, targets) in addresses.iter().zip(&resolved) {
         let (mut is_bound, mut errors) = (false, Vec::new());
         for target in targets {
+            // `0.0.0.0` has taken `[::1]` already. It never stands in for another scheme, which would spread that one.
+            let target = match target {
+                Target::Tcp(one) if is_everywhere(one.port(), address.is_tls) => Target::Everywhere(one.port()),
+                other => other.clone(),
+            };
             if !listeners.contains_key(&target) {
                 match bind_one(&target) {
                     Ok(socket) => {
@@ -207,6 +217,13 @@ mod tests {
         TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
         let has_ipv6 = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
         assert_eq!(TcpStream::connect((Ipv6Addr::LOCALHOST, port)).is_ok(), has_ipv6);
+    }
+
+    #[test]
+    fn the_unspecified_address_stands_in_for_others_of_its_scheme_only() {
+        assert_eq!(bound(&["http://[::1]:0", "http://0.0.0.0:0"]).unwrap().len(), 1);
+        let apart = bound(&["http://127.0.0.1:0", "https://0.0.0.0:0"]).unwrap();
+        assert!(apart.len() == 2 && apart.iter().all(|listener| listener.is_tls != listener.is_plain));
     }
 
     #[test]
