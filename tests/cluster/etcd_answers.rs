@@ -51,6 +51,26 @@ fn etcds_snapshot_call_gives_a_file_in_etcds_format() {
 }
 
 #[test]
+fn only_root_gets_a_snapshot_or_a_hash() {
+    let node = Node::alone(&["--bcrypt-cost=4"]);
+    for user in ["root", "other"] {
+        call(&node, "auth/user/add", json!({ "name": user, "password": "secret" }));
+    }
+    call(&node, "auth/role/add", json!({ "name": "root" }));
+    call(&node, "auth/user/grant", json!({ "user": "root", "role": "root" }));
+    call(&node, "auth/enable", json!({}));
+    let [root, other] = ["root", "other"].map(|user| {
+        let login = call(&node, "auth/authenticate", json!({ "name": user, "password": "secret" }));
+        format!("Authorization: {}\r\n", login["token"].as_str().unwrap())
+    });
+    for (path, field) in [("snapshot", r#""blob""#), ("hashkv", r#""hash""#)] {
+        let ask = |headers: &str| http(node.client_address(), &format!("POST /v3/maintenance/{path}"), headers, "{}").2;
+        assert_eq!([ask(&root), ask(&other), ask("")].map(|answer| answer.contains(field)), [true, false, false]);
+        assert!(ask(&other).contains("permission denied"), "{path}");
+    }
+}
+
+#[test]
 fn a_learner_sends_etcds_clients_on_to_other_members() {
     let mut cluster = Cluster::start(1, &[]);
     cluster.add("learner", true);

@@ -14,7 +14,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
+use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
+use rustls::server::NoServerSessionStorage;
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, CommonState, ServerConfig, SupportedProtocolVersion};
 
@@ -134,15 +136,20 @@ fn configs(options: &TlsOptions, protocols: &[&[u8]]) -> anyhow::Result<Configs>
 
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions)?;
     let builder = builder.dangerous().with_custom_certificate_verifier(verifier.clone());
-    let dialing = match &options.dialing {
+    let mut dialing = match &options.dialing {
         Some(files) => builder.with_client_cert_resolver(key_pair(files)?),
         None => builder.with_no_client_auth(),
     };
+    // A resumed session skips the verifier and earns a new ticket, so it could outlive its certificate for ever.
+    dialing.resumption = Resumption::disabled();
     let builder = ServerConfig::builder_with_provider(provider).with_protocol_versions(&versions)?;
     let builder = builder.with_client_cert_verifier(verifier.clone());
     let accepting = options.accepting.as_ref().map(key_pair).transpose()?.map(|pair| {
         let mut config = builder.with_cert_resolver(pair);
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+        if options.authorities.is_some() {
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+        }
         Arc::new(config)
     });
     expiries.extend(options.authorities.clone().zip(verifier.expiry()));
@@ -174,4 +181,67 @@ fn versions(options: &TlsOptions, provider: &CryptoProvider) -> anyhow::Result<V
         tracing::warn!("{NO_SUITE}, so only TLS 1.3 is offered");
     }
     Ok(versions.into_iter().map(|(_, version)| version).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConnection, Connection, HandshakeKind, ServerConnection};
+
+    use super::*;
+    use crate::config::SelfSigned;
+
+    fn pass(from: &mut Connection, to: &mut Connection) {
+        let mut bytes = Vec::new();
+        while from.wants_write() {
+            from.write_tls(&mut bytes).unwrap();
+        }
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            to.read_tls(&mut rest).unwrap();
+            to.process_new_packets().unwrap();
+        }
+    }
+
+    fn second_handshake(dialing: &Arc<ClientConfig>, accepting: &Arc<ServerConfig>) -> Option<HandshakeKind> {
+        let handshake = || {
+            let mut client = ClientConnection::new(dialing.clone(), "localhost".try_into().unwrap()).unwrap().into();
+            let mut server = ServerConnection::new(accepting.clone()).unwrap().into();
+            for _ in 0..3 {
+                pass(&mut client, &mut server);
+                pass(&mut server, &mut client);
+            }
+            server.handshake_kind()
+        };
+        handshake();
+        handshake()
+    }
+
+    #[test]
+    fn no_session_is_resumed_in_place_of_verifying_a_certificate() {
+        let directory = tempfile::tempdir().unwrap();
+        let files = KeyPairFiles { certificate: directory.path().join("cert"), key: directory.path().join("key") };
+        for version in [TlsVersion::Tls12, TlsVersion::Tls13] {
+            let options = TlsOptions {
+                accepting: Some(files.clone()),
+                dialing: Some(files.clone()),
+                self_signed: Some(SelfSigned { hosts: vec!["localhost".into()], years: 1 }),
+                authorities: Some(files.certificate.clone()),
+                revocations: None,
+                allowed_names: Vec::new(),
+                allowed_hosts: Vec::new(),
+                cipher_suites: Vec::new(),
+                versions: version..=version,
+            };
+            let open = Tls::load(TlsOptions { authorities: None, ..options.clone() }, &[]).unwrap();
+            let guarded = Tls::load(options, &[]).unwrap();
+            let eager = || {
+                let mut config = ClientConfig::clone(&guarded.dialing());
+                config.resumption = Resumption::default();
+                Arc::new(config)
+            };
+            assert_eq!(second_handshake(&eager(), &open.accepting()), Some(HandshakeKind::Resumed));
+            assert_eq!(second_handshake(&eager(), &guarded.accepting()), Some(HandshakeKind::Full));
+            assert_eq!(second_handshake(&guarded.dialing(), &open.accepting()), Some(HandshakeKind::Full));
+        }
+    }
 }
