@@ -68,6 +68,7 @@ func decodeInfo(body []byte) *info {
 		Header:          decodeHeader(table.Header(nil)),
 		primary:         table.Primary(),
 		primaryURLs:     decodeVector(newDecoder(body), min(table.PrimaryUrlsLength(), advertisedMax), url),
+		origin:          table.Origin(),
 		requestBytesMax: int(table.RequestBytesMax()),
 		batchCallsMax:   int(table.BatchCallsMax()),
 		shardCount:      table.ShardCount(),

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
@@ -75,6 +77,12 @@ func TestAWatchSaysWhenItIsStaleAndMissesNothing(t *testing.T) {
 	until(func(changes Changes) bool { return changes.Stale })
 	servers.Kill(0)
 	servers.Restart(0)
+	// Nothing has been written since, so the watch resumes above the present.
+	until(func(changes Changes) bool { return !changes.Stale })
+	servers.Signal(0, syscall.SIGSTOP)
+	until(func(changes Changes) bool { return changes.Stale })
+	servers.Signal(0, syscall.SIGCONT)
+	until(func(changes Changes) bool { return !changes.Stale })
 	revision := must(client.Put(ctx, "w/4", nil))
 	until(func(changes Changes) bool { return !changes.Stale && changes.Revision == revision })
 	equal(t, got, append(want, "w/4"))
@@ -122,6 +130,21 @@ func TestACacheListsAgainAfterACompaction(t *testing.T) {
 	equal(t, cache.Get("flags/new").Value, []byte("on"))
 	cache.Close()
 	equal(t, cache.Status(), CacheStatus{writer.Revision(), true, ErrClosed})
+}
+
+func TestARestoreEndsAWatchAndACacheListsAgain(t *testing.T) {
+	ctx, client, servers := serve(t, 1)
+	backup := filepath.Join(t.TempDir(), "backup")
+	must(client.Put(ctx, "flag", []byte("saved")))
+	servers.Run("snapshot", "save", backup)
+	must(client.Put(ctx, "flag", []byte("lost")))
+	cache, watch := must(client.Cache(ctx, Key("flag"))), must(client.Watch(ctx, WatchRequest{Span: Key("flag")}))
+	servers.Kill(0)
+	equal(t, os.RemoveAll(filepath.Join(servers.Directory, "0")), nil)
+	servers.Run(append([]string{"snapshot", "restore", backup}, servers.Founding[0]...)...)
+	servers.Restart(0)
+	refused(t, errorOf(watch.Next(ctx)), ErrRestored)
+	testcluster.Eventually(t, "the cache", func() bool { return string(cache.Get("flag").Value) == "saved" && !cache.Status().Stale })
 }
 
 func TestReadsGoToFollowersAndWritesToThePrimary(t *testing.T) {

@@ -56,9 +56,10 @@ type Watch struct {
 	// wantsProgress is a request that is yet to be sent, and awaitsProgress one that is yet to be answered.
 	wantsProgress  atomic.Bool
 	awaitsProgress bool
-	// isCatchingUp says that a stale watch has asked for the notice that will show it to be current.
-	isStale, isCatchingUp bool
-	err                   error
+	// isCatchingUp says that a stale watch has been in touch since it resumed. startsAbove says that it resumed above
+	// the store's revision, so it is current, and gets no progress notice to show it.
+	isStale, isCatchingUp, startsAbove bool
+	err                                error
 }
 
 // Watch returns once the watch is in place. The context bounds only that; Close ends the watch.
@@ -83,7 +84,8 @@ func (c *Client) watch(ctx context.Context, request WatchRequest, cluster *clust
 // Created says which member first took the watch, and at which revision of the store.
 func (w *Watch) Created() Header { return w.created }
 
-// RequestProgress has Next deliver a notice that follows every event up to the store's present revision.
+// RequestProgress has Next deliver a notice that follows every event up to the store's present revision. As in
+// etcd, none comes while the watch starts, or has resumed, above that.
 func (w *Watch) RequestProgress() {
 	w.wantsProgress.Store(true)
 	signal(w.hasNews)
@@ -125,7 +127,8 @@ func (w *Watch) open(a *attempts) (Header, error) {
 			if w.cluster = conn.cluster; w.request.StartRevision == 0 {
 				w.request.StartRevision = created.revision + 1
 			}
-			if w.awaitsProgress {
+			w.isCatchingUp, w.startsAbove = w.isStale, w.request.StartRevision > created.revision
+			if w.awaitsProgress || w.isStale {
 				w.wantsProgress.Store(true)
 			}
 			header := conn.info.Load().Header
@@ -181,8 +184,10 @@ func (w *Watch) step(ctx context.Context) (changes Changes, isWanted bool, err e
 			return changes, true, nil
 		}
 	} else if w.isStale && !w.isCatchingUp {
-		w.isCatchingUp = true
-		w.wantsProgress.Store(true)
+		w.detach()
+	} else if w.isStale && w.startsAbove {
+		w.isStale = false
+		return changes, true, nil
 	}
 	if w.stream == nil {
 		a := w.client.begin(ctx)
