@@ -210,6 +210,28 @@ mod tests {
         assert!(inbox.next_frame().unwrap().unwrap() == frame);
     }
 
+    /// The first release could log an entry of this size, and then never send it.
+    #[test]
+    fn a_frame_of_280_mb_arrives_and_leaves_room_for_what_follows_it() {
+        const ENTRY_BYTES: usize = 280_000_000;
+        let (mut outbox, mut inbox) = (SendQueue::default(), Inbox::default());
+        assert!(outbox.push(&mut vec![1], &mut vec![vec![0; ENTRY_BYTES].into()]));
+        assert!(outbox.push(&mut vec![2], &mut Vec::new()));
+        assert_eq!(outbox.backlog_bytes(), 2 * LENGTH_BYTES + 1);
+
+        let (mut wire, mut received) = (vec![0; 1 << 20], Vec::new());
+        while outbox.bytes() > 0 {
+            let mut writer = futures::io::Cursor::new(&mut wire[..]);
+            let written = block_on(std::future::poll_fn(|context| outbox.poll_write(context, &mut writer))).unwrap();
+            let mut reader = &wire[..written];
+            while !reader.is_empty() {
+                block_on(inbox.fill(&mut reader)).unwrap();
+                received.extend(std::iter::from_fn(|| inbox.next_frame().unwrap()).map(|it| (it[0], it.len())));
+            }
+        }
+        assert_eq!(received, [(1, 1 + ENTRY_BYTES), (2, 1)]);
+    }
+
     #[test]
     fn a_length_over_the_limit_is_refused_before_its_bytes_arrive() {
         let mut inbox = Inbox::default();
