@@ -106,6 +106,32 @@ fn two_wiped_members_found_another_cluster_and_stop_when_they_meet_the_third() {
 }
 
 #[test]
+fn a_wiped_founder_whose_flags_name_no_peer_gives_way_to_the_cluster_that_grew_from_it() {
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.client().put("key", "kept").wait().unwrap();
+    for (index, name) in [(1, "second"), (2, "third")] {
+        cluster.add(name, false);
+        wait_until_rebuilt(&mut cluster[index]);
+    }
+    let former = cluster[0].id();
+    wipe(&mut cluster[0]);
+    cluster[0].start();
+
+    cluster[0].wait_for_log("set the former store aside");
+    let kept = eventually("it serves", || cluster[0].client().get("key").wait());
+    assert_eq!(kept.unwrap().value(), b"kept");
+    assert_ne!(cluster[0].id(), former);
+}
+
+#[test]
+fn nothing_is_founded_beside_a_store_that_was_set_aside() {
+    let mut node = Node::new("alone", &[]);
+    fs::create_dir_all(node.data_dir().join("store.aside-1")).unwrap();
+    node.start();
+    node.expect_failure(&["no empty cluster is founded"]);
+}
+
+#[test]
 fn neither_a_removed_member_nor_a_node_at_another_address_takes_a_place() {
     let mut cluster = Cluster::start(3, &[]);
     cluster[2].kill();

@@ -170,7 +170,6 @@ impl Gate {
 
     /// Stops this node, if the refusal shows that it has no place in the cluster as what it is.
     fn heed(&self, refusal: &Refusal, peer: MemberId, address: &Address, urls: &[String]) -> anyhow::Result<()> {
-        let condemn = |reason| self.mail.report(Report::Failed(Condemned(reason).into()));
         let is_foreign = matches!(
             refusal,
             Refusal::Cluster(..) | Refusal::ShardCount(..) | Refusal::OtherMember(..) | Refusal::Removed(_)
@@ -178,13 +177,39 @@ impl Gate {
         // Where a member that it knows has been, a stranger is the newcomer, whatever their clocks say.
         let may_be_newcomer = is_foreign && !self.book.lock().has_met(peer);
         if matches!(refusal, Refusal::Wiped(_)) {
-            condemn(format!("member {peer} refuses this member: {}", Refusal::Wiped(self.identity.member)));
+            self.condemn(format!("member {peer} refuses this member: {}", Refusal::Wiped(self.identity.member)));
         } else if may_be_newcomer && repair::is_superseded(&self.node, urls, address, self.tls.as_deref())? {
-            condemn(format!("this member was founded empty, and {address} is of an earlier cluster that lists it"));
+            self.give_way_to(address);
         } else if matches!(refusal, Refusal::Removed(_)) {
             self.mail.report(Report::Removed);
         }
         Ok(())
+    }
+
+    /// A member that was founded alone dials nobody, so only a caller can show that it was wiped. The caller's cluster
+    /// must have been founded with the same flags: one that has added this address by mistake takes nothing over.
+    fn heed_caller(&self, from: MemberIdentity, urls: &[String], shown_cluster: Option<u64>) -> anyhow::Result<()> {
+        let is_of_another_founding = from.cluster == self.identity.cluster
+            && shown_cluster.zip(self.shown_cluster()).is_some_and(|(theirs, ours)| theirs != ours);
+        if !is_of_another_founding || self.node.meta().members.iter().count() > 1 {
+            return Ok(());
+        }
+        let is_earlier = |address: &Address| {
+            repair::is_superseded(&self.node, &self.listed_urls(), address, self.tls.as_deref()).unwrap_or(false)
+        };
+        let Some(address) = urls.iter().filter_map(|url| url.parse().ok()).find(is_earlier) else { return Ok(()) };
+        // The flags name no peer to be rebuilt from.
+        self.book.lock().list(&Member { id: from.member(), peer_urls: urls.to_vec(), ..Member::default() })?;
+        self.give_way_to(&address);
+        bail!("this member is to be rebuilt")
+    }
+
+    fn give_way_to(&self, address: &Address) {
+        self.condemn(format!("this member was founded empty, and {address} is of an earlier cluster that lists it"));
+    }
+
+    fn condemn(&self, reason: String) {
+        self.mail.report(Report::Failed(Condemned(reason).into()));
     }
 
     fn shown_cluster(&self) -> Option<u64> {
@@ -225,6 +250,7 @@ impl Gate {
                 return wire.say(&asked.map_or_else(postponed, |()| Answer::Replacing));
             }
             Ok(Hello::Link { from, urls, to, core, reads, shown_cluster }) => {
+                self.heed_caller(from, &urls, shown_cluster)?;
                 match self.judge(from, &urls, to, reads, shown_cluster)? {
                     Ok(()) => {
                         let directory = self.identity.directory;

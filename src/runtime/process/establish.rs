@@ -61,13 +61,20 @@ pub(super) fn establish(
     }
 
     let may_found = matches!(config.cluster_state, ClusterState::New);
-    if loss.is_some() || set_aside::count(&store) > 0 {
+    let has_had_data = loss.is_some() || set_aside::count(&store) > 0;
+    if has_had_data {
         door.note_data();
     }
     let invitation = if addresses.is_empty() {
         ensure!(
             may_found,
             "--initial-cluster names no other member: give the value that `flotilla member add` printed"
+        );
+        ensure!(
+            !has_had_data,
+            "{:?} holds a store that was set aside, so no empty cluster is founded there: name the other members in \
+             --initial-cluster, or move that store away",
+            config.data_dir
         );
         None
     } else {
