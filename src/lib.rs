@@ -18,6 +18,11 @@ pub mod metrics;
 pub mod protocol;
 #[cfg(feature = "server")]
 pub mod serve;
+/// The parts that the simulator drives.
+#[cfg(all(feature = "engine", not(feature = "server")))]
+pub mod serve {
+    pub mod replies;
+}
 
 #[cfg(feature = "server")]
 pub mod cli;

@@ -17,6 +17,7 @@ mod ids;
 mod key_value;
 mod kv;
 mod lease;
+pub mod lock_queue;
 mod puts;
 mod shorthand;
 mod size;

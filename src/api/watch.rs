@@ -34,23 +34,23 @@ wire_types! {
     }
 }
 
-/// A message from the server on a watch stream. The server shares each event `E` among its watchers.
+/// A message from the server on a watch stream. The server shares the list of events `L` among watchers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct WatchResponse<E = Event> {
+pub struct WatchResponse<L = Vec<Event>> {
     pub id: WatchId,
     /// The revision for the response's header.
     pub revision: Revision,
-    pub notice: WatchNotice<E>,
+    pub notice: WatchNotice<L>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum WatchNotice<E = Event> {
+pub enum WatchNotice<L = Vec<Event>> {
     Created,
     /// With [`WatchId::NONE`] the watch was never created, and with its own id it has been ended. The stream lives on.
     Refused(Error),
     /// With `fragment`, the last revision here goes on in the next response.
     Events {
-        events: Vec<E>,
+        events: L,
         fragment: bool,
     },
     /// Every event up to the response's revision has been sent.
@@ -58,4 +58,19 @@ pub enum WatchNotice<E = Event> {
     Canceled,
     /// The watch has ended, because history below this revision is gone.
     Compacted(Revision),
+}
+
+impl<L> WatchResponse<L> {
+    /// The same response, with its events in another form.
+    pub fn map_events<M>(&self, map: impl FnOnce(&L) -> M) -> WatchResponse<M> {
+        let notice = match self.notice {
+            WatchNotice::Events { ref events, fragment } => WatchNotice::Events { events: map(events), fragment },
+            WatchNotice::Created => WatchNotice::Created,
+            WatchNotice::Refused(error) => WatchNotice::Refused(error),
+            WatchNotice::Progress => WatchNotice::Progress,
+            WatchNotice::Canceled => WatchNotice::Canceled,
+            WatchNotice::Compacted(mark) => WatchNotice::Compacted(mark),
+        };
+        WatchResponse { id: self.id, revision: self.revision, notice }
+    }
 }

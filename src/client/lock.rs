@@ -1,5 +1,4 @@
-//! Locks and elections: a queue of leased keys under `NAME/`, led by the one created first. etcd's clients keep the
-//! same queue, so they can contend for the same name.
+//! Locks and elections, on the [queue](LockQueue) that etcd's clients keep, so they can contend for the same name.
 
 use std::pin::pin;
 
@@ -8,8 +7,8 @@ use futures::Stream;
 use futures::future::{Either, select};
 
 use super::calls::copied;
-use super::error::MISMATCH;
 use super::{Answer, Client, Error, Lease, Result, Watch};
+use crate::api::lock_queue::{LockQueue, found};
 use crate::api::{self, *};
 
 /// A lock, or the leadership of an election. Dropping it releases it in the background.
@@ -23,15 +22,6 @@ pub struct Lock {
     fence: Revision,
 }
 
-fn queue_of(name: &[u8]) -> Span {
-    Span::prefix([name, b"/"].concat())
-}
-
-/// The first or the last key of a queue.
-fn end_of(queue: Span, sort_order: SortOrder) -> Range {
-    Range { limit: 1, sort_order, sort_target: SortTarget::Create, ..Range::new(queue) }
-}
-
 impl Client {
     /// Waits for the lock, for as long as it takes; contenders get it in the order in which they asked. It is
     /// released within `ttl_seconds` of its holder's death. Dropping the future leaves the queue.
@@ -41,9 +31,9 @@ impl Client {
 
     /// As [`Client::lock`], with a value that [`Client::leader`] and [`Client::observe`] show.
     pub async fn campaign(&self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>, ttl_seconds: i64) -> Result<Lock> {
-        let queue = queue_of(name.as_ref());
+        let queue = LockQueue::new(name.as_ref());
         let lease = self.lease(ttl_seconds).await?;
-        let key = Bytes::from([&queue.key, format!("{:x}", lease.id().0).as_bytes()].concat());
+        let key = queue.key_of(lease.id());
         let fence =
             self.execute(Put { lease: lease.id(), ..Put::new(key.clone(), copied(value)) }).await?.header.revision;
         let lock = Lock { client: self.clone(), lease, key, fence };
@@ -56,7 +46,7 @@ impl Client {
 
     /// The key and value of the election's leader.
     pub async fn leader(&self, name: impl AsRef<[u8]>) -> Result<Option<KeyValue>> {
-        Ok(self.execute(end_of(queue_of(name.as_ref()), SortOrder::Ascend)).await?.result.kvs.pop())
+        Ok(self.execute(LockQueue::new(name.as_ref()).head()).await?.result.kvs.pop())
     }
 
     /// The election's leader, and then each later leader or value. One that comes and goes quickly may be missed.
@@ -64,10 +54,10 @@ impl Client {
         &self,
         name: N,
     ) -> impl Stream<Item = Result<Answer<KeyValue>>> + Send + Unpin + use<N> {
-        let start = (self.clone(), queue_of(name.as_ref()), None);
+        let start = (self.clone(), LockQueue::new(name.as_ref()), None);
         Box::pin(futures::stream::try_unfold(start, |(client, queue, shown)| async move {
             loop {
-                let Answer { header, mut result } = client.execute(end_of(queue.clone(), SortOrder::Ascend)).await?;
+                let Answer { header, mut result } = client.execute(queue.head()).await?;
                 match result.kvs.pop().filter(|leader| Some(leader.mod_revision()) != shown) {
                     Some(leader) => {
                         let shown = Some(leader.mod_revision());
@@ -75,7 +65,7 @@ impl Client {
                     }
                     None => {
                         client
-                            .await_change(WatchCreate { span: queue.clone(), ..WatchCreate::default() }, header)
+                            .await_change(WatchCreate { span: queue.span.clone(), ..WatchCreate::default() }, header)
                             .await?
                     }
                 }
@@ -94,15 +84,10 @@ impl Client {
 }
 
 impl Lock {
-    /// Each waiter watches only the key before its own, so a release wakes one.
-    async fn await_turn(&self, queue: Span) -> Result<()> {
-        let before = Range { max_create_revision: self.fence.previous(), ..end_of(queue, SortOrder::Descend) };
+    async fn await_turn(&self, queue: LockQueue) -> Result<()> {
         loop {
-            let mut answer = self.execute([before.clone().into()]).await?;
-            let Some(OpResult::Range(ahead)) = answer.result.steps.pop().map(|step| step.result) else {
-                return Err(MISMATCH);
-            };
-            let Some(ahead) = ahead.kvs.first() else { return Ok(()) };
+            let answer = self.execute([queue.ahead_of(self.fence).into()]).await?;
+            let Some(ahead) = found(answer.result) else { return Ok(()) };
             let deletion =
                 WatchCreate { span: Span::key(copied(ahead.key())), no_puts: true, ..WatchCreate::default() };
             self.client.await_change(deletion, answer.header).await?;

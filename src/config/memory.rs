@@ -3,12 +3,15 @@
 use std::fs;
 use std::path::Path;
 
-/// The machine's memory, or the lowest limit on this process's control group and its ancestors.
+use rustix::process::{Resource, getrlimit};
+
+/// The machine's memory, or the lowest limit on this process's data, its control group or that group's ancestors.
 pub fn available_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let machine_bytes = system.totalram as u64 * u64::from(system.mem_unit);
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    cgroup_limit_bytes(Path::new("/sys/fs/cgroup"), &groups).map_or(machine_bytes, |limit| limit.min(machine_bytes))
+    let limits = [cgroup_limit_bytes(Path::new("/sys/fs/cgroup"), &groups), getrlimit(Resource::Data).current];
+    limits.into_iter().flatten().fold(machine_bytes, u64::min)
 }
 
 /// `groups` has a line `ID:CONTROLLERS:PATH` for each hierarchy. That of cgroup v2 names no controller.

@@ -32,7 +32,7 @@ use self::flags::{CompactionMode, Flags};
 use self::report::Report;
 use self::security::Side;
 use self::sources::Given;
-use crate::engine::node::{self, AutoCompaction, Settings};
+use crate::engine::node::{AutoCompaction, Settings};
 use crate::engine::watch;
 use crate::serve;
 
@@ -70,6 +70,8 @@ pub struct Config {
     /// A member's certificate must name the address that it connects from.
     pub checks_peer_address: bool,
     pub settings: Settings,
+    /// The most that the process may use.
+    pub memory_bytes: u64,
     pub limits: serve::ServeLimits,
     pub watch_limits: watch::WatchLimits,
     pub log: LogOptions,
@@ -124,7 +126,7 @@ impl Config {
     /// The result means nothing if a problem is reported.
     fn from_flags(mut flags: Flags, was_given: impl Fn(&str) -> bool, report: &mut Report) -> Self {
         let memory_bytes = available_memory_bytes();
-        let (settings, limits) = (settings(&flags, memory_bytes, report), limits(&flags, memory_bytes, report));
+        let (settings, limits) = (settings(&flags, memory_bytes, report), limits(&flags, report));
         let data_dir = flags.data_dir.take().unwrap_or_else(|| default_data_dir(&flags.name));
         security::check_protocol(&flags, report);
         let [client_tls, peer_tls] =
@@ -142,6 +144,7 @@ impl Config {
         watch_limits.fragment_bytes = watch_limits.fragment_bytes.min(limits.request_bytes_max.max(1 << 10));
         Self {
             limits,
+            memory_bytes,
             data_dir,
             wal_dir: flags.wal_dir,
             founding: Founding {
@@ -241,11 +244,7 @@ fn settings(flags: &Flags, memory_bytes: u64, report: &mut Report) -> Settings {
             .corrupt_check_time
             .filter(|time| !time.is_zero())
             .unwrap_or(default.hash_check_interval),
-        limits: node::NodeLimits {
-            backlog_bytes_max: default.limits.backlog_bytes_max.min((memory_bytes / 16) as usize),
-            retained_log_bytes: default.limits.retained_log_bytes.min((memory_bytes / 16) as usize),
-            ..default.limits
-        },
+        limits: default.limits,
     }
 }
 
@@ -267,8 +266,8 @@ fn auto_compaction(flags: &Flags) -> Result<Option<AutoCompaction>, String> {
     })
 }
 
-fn limits(flags: &Flags, memory_bytes: u64, report: &mut Report) -> serve::ServeLimits {
-    let default = serve::ServeLimits::for_memory(memory_bytes);
+fn limits(flags: &Flags, report: &mut Report) -> serve::ServeLimits {
+    let default = serve::ServeLimits::default();
     if flags.max_request_bytes > REQUEST_BYTES_MAX {
         report.warn(format!("--max-request-bytes is lowered to the most, {REQUEST_BYTES_MAX}"));
     }
@@ -279,7 +278,6 @@ fn limits(flags: &Flags, memory_bytes: u64, report: &mut Report) -> serve::Serve
     });
     serve::ServeLimits {
         request_bytes_max,
-        request_budget_bytes: default.request_budget_bytes.max(4 * request_bytes_max),
         streams_per_connection_max: flags
             .max_concurrent_streams
             .filter(|count| *count > 0)
@@ -295,6 +293,5 @@ fn limits(flags: &Flags, memory_bytes: u64, report: &mut Report) -> serve::Serve
             .warning_unary_request_duration
             .filter(|time| !time.is_zero())
             .unwrap_or(default.slow_request),
-        ..default
     }
 }

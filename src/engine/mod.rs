@@ -1,6 +1,7 @@
 //! The store as synchronous state machines: no clock, socket, file or thread. Each group imports only from those
 //! listed before it.
 
+pub mod account;
 pub mod types;
 
 pub mod auth;

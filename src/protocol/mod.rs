@@ -15,13 +15,16 @@ use futures::future::{Either, select};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 
 pub use self::native::Binding;
+use crate::engine::account::{Class, ROUGH_STEP_BYTES};
 use crate::engine::types::Caller;
-use crate::serve::{Service, TAB_STEP_BYTES, Wait};
+use crate::serve::{Service, Wait};
 
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client may take nothing while others want the memory that it holds.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(30);
 const HTTP2_PREFACE_START: &[u8; 4] = b"PRI ";
+/// About what an HTTP connection takes for its buffers and tables. A native one has none while it is idle.
+const HTTP_BYTES: usize = 48 << 10;
 
 /// How a connection came in.
 #[derive(Clone, Copy)]
@@ -51,6 +54,16 @@ where
         };
         replayed = 0;
     }
+    let bytes = match &first {
+        // Probes must be answered however full the node is, and their number has a limit of its own.
+        _ if entrance.is_for_pages_only => 0,
+        crate::wire::MAGIC => ROUGH_STEP_BYTES,
+        _ => ROUGH_STEP_BYTES + HTTP_BYTES,
+    };
+    let Ok(_reservation) = (bytes > 0).then(|| service.account().reserve(Class::Connections, bytes)).transpose() else {
+        tracing::warn!("refused a connection: there is no memory for more");
+        return None;
+    };
     let (mut stream, host) =
         (Rationed { first, replayed, stream, service: service.clone(), unread: None }, service.clone());
     // Boxed, so that a connection takes only the memory of its own protocol.
@@ -109,7 +122,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
             return Poll::Ready(Ok(count));
         }
         let turns = service.scheduler();
-        let allowed = turns.readable_bytes(if service.is_memory_short() { TAB_STEP_BYTES } else { usize::MAX });
+        let allowed = turns.readable_bytes(if service.account().is_short(Class::Traffic) {
+            ROUGH_STEP_BYTES
+        } else {
+            usize::MAX
+        });
         let length = ready!(poll_ration(context, buffer.len(), allowed));
         Pin::new(stream).poll_read(context, &mut buffer[..length]).map_ok(|count| turns.note_read(count))
     }

@@ -7,19 +7,21 @@ use bytes::Bytes;
 use futures::Stream;
 
 use super::pin::StreamPin;
-use super::{Permit, Service, unix_seconds};
+use super::replies::reserve_reply;
+use super::{Service, unix_seconds};
 use crate::api::{AlarmRequest, Error, Request};
 use crate::backup::Writer;
+use crate::engine::account::Reservation;
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
 
-/// What a backup takes of the budget for replies, which bounds how many run at once.
+/// What a backup takes of the memory for replies, which bounds how many run at once.
 const RESERVED_BYTES: usize = 2 << 20;
 
 struct Backup {
     writer: Writer,
     pin: Rc<StreamPin>,
-    _permit: Permit,
+    _reservation: Reservation,
 }
 
 impl Service {
@@ -50,11 +52,11 @@ impl Service {
         }
         let pinned = self.node().pin().ok_or(Error::NoPrimary)?;
         pinned.meta.auth.authorize_root(caller, unix_seconds())?;
-        let permit = self.shared.reserve_reply(RESERVED_BYTES)?;
+        let reservation = reserve_reply(self.account(), RESERVED_BYTES)?;
         Ok(Backup {
             writer: Writer::new(self.node().header().cluster, pinned.position.revision, pinned.meta.clone()),
             pin: StreamPin::new(self, Some(pinned)),
-            _permit: permit,
+            _reservation: reservation,
         })
     }
 }

@@ -12,9 +12,11 @@ use bytes::Bytes;
 use futures::{Stream, TryFutureExt};
 
 use super::backup::yield_once;
-use super::{Permit, Service};
+use super::replies::reserve_reply;
+use super::{Job, Service};
 use crate::api::{AlarmRequest, Error, KeyValue, Request, Revision};
 use crate::backup::etcd::export_store;
+use crate::engine::account::Reservation;
 use crate::engine::meta::Meta;
 use crate::engine::mvcc::{Partition, Replica, Versions};
 use crate::engine::node::Call;
@@ -34,7 +36,7 @@ struct Listing {
     revision: Revision,
     meta: Meta,
     versions: Vec<KeyValue>,
-    permits: Vec<Permit>,
+    reservation: Reservation,
 }
 
 impl Service {
@@ -65,7 +67,7 @@ impl Service {
         let node = self.node();
         let pinned = node.pin().ok_or(Error::NoPrimary)?;
         node.authorize_root(caller)?;
-        let (mut versions, mut permits) = (Vec::new(), vec![self.shared.reserve_reply(FIXED_BYTES)?]);
+        let (mut versions, mut reservation) = (Vec::new(), reserve_reply(self.account(), FIXED_BYTES)?);
         for shard in ShardSet::all(node.shard_count()).iter() {
             let (mut lister, mut is_done) = (Versions::new(pinned.position.revision, pinned.meta.compacted), Ok(false));
             while !is_done? {
@@ -76,14 +78,14 @@ impl Service {
                 });
                 let cost =
                     |kv: &KeyValue| BYTES_PER_VERSION + (kv.key().len() + kv.value().len()) / DATA_BYTES_PER_BYTE;
-                permits.push(self.shared.reserve_reply(versions[before..].iter().map(cost).sum())?);
+                reservation.try_grow(versions[before..].iter().map(cost).sum())?;
             }
         }
-        Ok(Listing { revision: pinned.position.revision, meta: pinned.meta.clone(), versions, permits })
+        Ok(Listing { revision: pinned.position.revision, meta: pinned.meta.clone(), versions, reservation })
     }
 
     async fn export(self: &Rc<Self>, listing: Listing) -> Result<Receiver<Bytes>, Error> {
-        let Listing { revision, meta, versions, permits } = listing;
+        let Listing { revision, meta, versions, reservation } = listing;
         let (sender, pieces) = mpsc::sync_channel(WAITING_PIECES_MAX);
         let (node, core) = (self.node().clone(), self.core_index());
         let export = move || {
@@ -91,12 +93,12 @@ impl Service {
             let file = BufWriter::with_capacity(STEP_BYTES, Pieces { sender: &sender, wake });
             // It fails only once nobody reads.
             export_store(revision, meta, versions, file).ok();
-            drop((sender, permits));
+            drop((sender, reservation));
             wake();
         };
         // A thread started on this core would inherit its pinning.
-        let start = |_: &_| std::thread::Builder::new().name("snapshot".into()).spawn(export).is_ok();
-        if self.clone().off_core(start).await { Ok(pieces) } else { Err(Error::TooManyRequests) }
+        let start = || std::thread::Builder::new().name("snapshot".into()).spawn(export).is_ok();
+        if self.offload(Job::Encoding, start).await? { Ok(pieces) } else { Err(Error::TooManyRequests) }
     }
 }
 

@@ -4,16 +4,18 @@
 //! [`Service::poll_engine`] for all that arrived together, so that they share a log write and their replies leave together.
 
 mod backup;
-mod claims;
 mod etcd_snapshot;
-mod hasher;
 mod jwt;
 mod limits;
+mod logins;
+mod memory;
 mod offload;
 mod passwords;
 mod pending;
 mod pin;
+mod pipeline;
 mod range_stream;
+pub mod replies;
 mod scheduler;
 mod state_hash;
 mod stopping;
@@ -22,38 +24,37 @@ mod watch;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
-use foldhash::HashMap;
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use slab::Slab;
 use smallvec::SmallVec;
 
-pub use claims::{Claim, is_bulky};
 pub use jwt::Jwt;
-pub use limits::{HttpAccess, Permit, ServeLimits, TAB_STEP_BYTES, Tab};
+pub use limits::{HttpAccess, ServeLimits};
+pub use memory::MemoryPlan;
+pub use offload::Job;
 pub use pending::{Answers, BATCH_CALLS_MAX, ReplySink};
+pub use pipeline::{Encoder, Inbox, Pipeline};
 pub use scheduler::Scheduler;
 pub use stopping::StopDelay;
 pub use waiting::Wait;
 pub use watch::WatchStream;
 
-use self::hasher::Hasher;
 use self::jwt::VerifiedJwts;
-use self::limits::{Budget, Tabs};
-use self::offload::{Commissions, OffloadThread};
+use self::offload::Offload;
 use self::passwords::has_password_work;
 use self::pending::{Label, ReplyCell, Submitted, batch_of, place_of, ticket_of};
 use self::stopping::Stopping;
 use self::waiting::Waiters;
 use self::watch::Watches;
 use crate::api::{Error, Outcome, Request};
+use crate::engine::account::{Account, Class};
 use crate::engine::mvcc::Replica;
-use crate::engine::node::{Answer, Call, ClientId, Core, Node, Output, PutBatch, RUN_KEYS_MAX, Ticket};
+use crate::engine::node::{Answer, Call, Core, Node, Output, PutBatch, RUN_KEYS_MAX, Ticket};
 use crate::engine::types::Moment;
 use crate::engine::watch::Hub;
 use crate::metrics::{Load, Metrics, Operation};
@@ -64,40 +65,21 @@ const SCRAPE_PATIENCE: Duration = Duration::from_millis(250);
 /// How many election timeouts without a primary end the streams that require one.
 const ELECTIONS_UNTIL_PRIMARY_LOST: u32 = 3;
 
-/// A reply above this size leaves an eighth of the budget to smaller ones, unless it needs that part too.
-const MODEST_REPLY_BYTES_MAX: usize = 2 << 20;
-
 /// What the services of all cores share.
 pub struct Shared {
     node: Arc<Node>,
     limits: ServeLimits,
     started: Instant,
-    request_budget: Arc<Budget>,
-    reply_budget: Arc<Budget>,
-    stream_budget: Arc<Budget>,
-    tabs: Arc<Tabs>,
-    hasher: Hasher,
+    account: Arc<Account>,
+    offload: Arc<Offload>,
     stop_delay: StopDelay,
-    /// By core.
-    offload_threads: Vec<OffloadThread>,
 }
 
 impl Shared {
-    pub fn new(node: Arc<Node>, limits: ServeLimits) -> io::Result<Self> {
+    pub fn new(node: Arc<Node>, limits: ServeLimits, account: Arc<Account>) -> io::Result<Self> {
         limits.jwt.iter().for_each(|jwt| jwt.warn_of_unknown_options());
-        let offload_threads = (0..node.identity().core_count).map(|core| OffloadThread::start(node.clone(), core));
-        Ok(Self {
-            offload_threads: offload_threads.collect::<Result<_, _>>()?,
-            node,
-            started: Instant::now(),
-            request_budget: Budget::new(limits.request_budget_bytes),
-            reply_budget: Budget::new(limits.reply_budget_bytes),
-            stream_budget: Budget::new(limits.stream_budget_bytes),
-            tabs: Tabs::new(limits.connection_budget_bytes),
-            hasher: Hasher::start()?,
-            stop_delay: StopDelay::default(),
-            limits,
-        })
+        let (offload, stop_delay) = (Offload::start(node.clone())?, StopDelay::default());
+        Ok(Self { node, limits, started: Instant::now(), account, offload, stop_delay })
     }
 
     pub fn now(&self) -> Moment {
@@ -109,12 +91,8 @@ impl Shared {
         &self.node
     }
 
-    /// Room for a large reply, to be held until it is written.
-    pub fn reserve_reply(&self, bytes: usize) -> Result<Permit, Error> {
-        let budget_bytes = self.limits.reply_budget_bytes;
-        let rest_bytes = budget_bytes.checked_sub(bytes).ok_or(Error::ResponseTooLarge)?;
-        let spare_bytes = if bytes > MODEST_REPLY_BYTES_MAX { (budget_bytes / 8).min(rest_bytes / 2) } else { 0 };
-        self.reply_budget.take(bytes, spare_bytes).ok_or(Error::TooManyRequests)
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
     }
 }
 
@@ -127,7 +105,6 @@ pub fn unix_seconds() -> u64 {
 pub type Spawner = Box<dyn Fn(LocalBoxFuture<'static, ()>)>;
 
 pub struct Service {
-    this: Weak<Self>,
     shared: Arc<Shared>,
     /// Of its core.
     index: usize,
@@ -138,10 +115,9 @@ pub struct Service {
     /// The batches that have unanswered calls.
     pending: RefCell<Slab<Submitted>>,
     scheduler: Scheduler,
-    claimed_bytes: RefCell<HashMap<ClientId, usize>>,
-    /// The clients whose ranges are to be held back or let go, which the engine has yet to be told.
-    holds: RefCell<Vec<(ClientId, bool)>>,
-    commissions: Commissions,
+    /// The wide calls that wait in this core's reply queues.
+    deferred_count: Cell<usize>,
+    offload_waiters: RefCell<Slab<Waker>>,
     /// Advanced at every turn.
     sleepers: Rc<Waiters>,
     /// Advanced only while the node serves.
@@ -166,7 +142,7 @@ impl Service {
     pub fn submit(self: &Rc<Self>, call: Call, sink: &Rc<dyn ReplySink>, tag: u64) {
         if has_password_work(&call.request) {
             let (service, client, sink) = (self.clone(), self.scheduler.client(), sink.clone());
-            self.spawn(async move { sink.deliver(tag, service.call_with_password(client, call).await, None) });
+            self.spawn(async move { sink.deliver(tag, service.call_with_password(client, call).await) });
         } else {
             self.submit_to_engine(call, sink, tag);
         }
@@ -192,11 +168,6 @@ impl Service {
 
     /// Submits before it is polled. Dropping the future only discards the answer.
     pub fn call(self: &Rc<Self>, call: Call) -> impl Future<Output = Outcome> + use<> {
-        self.call_claiming(call).map(|(outcome, _)| outcome)
-    }
-
-    /// For a caller that may not encode the result at once.
-    pub fn call_claiming(self: &Rc<Self>, call: Call) -> impl Future<Output = (Outcome, Option<Box<Claim>>)> + use<> {
         let slot = Rc::<ReplyCell>::default();
         self.submit(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
         std::future::poll_fn(move |context| slot.poll(context))
@@ -212,28 +183,13 @@ impl Service {
         self.sleepers.until(self.now() + duration)
     }
 
-    /// Room for a large request, to be held while it is buffered.
-    pub fn reserve_request(&self, bytes: usize) -> Result<Permit, Error> {
-        self.shared.request_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
-    }
-
-    /// Room for a stream, to be held while it is open.
-    pub fn reserve_stream(&self, bytes: usize) -> Result<Permit, Error> {
-        self.shared.stream_budget.take(bytes, 0).ok_or(Error::TooManyRequests)
-    }
-
-    /// For a connection to say what it holds besides.
-    pub fn open_tab(&self) -> Tab {
-        self.shared.tabs.open()
-    }
-
-    pub fn is_memory_short(&self) -> bool {
-        self.shared.tabs.is_short()
+    pub fn account(&self) -> &Arc<Account> {
+        &self.shared.account
     }
 
     /// True if unread replies take so much that others' may be refused.
     pub fn is_memory_wanted(&self) -> bool {
-        self.is_memory_short() || self.shared.reply_budget.take(0, self.limits().reply_budget_bytes / 2).is_none()
+        [Class::Traffic, Class::Replies, Class::BulkyReplies].iter().any(|&class| !self.account().can_spare(class, 0))
     }
 
     /// A member that is listed as a voter never becomes a learner, so from then on this takes no lock.
@@ -282,7 +238,7 @@ impl Service {
     async fn call_engine(&self, call: Call) -> Outcome {
         let slot = Rc::<ReplyCell>::default();
         self.submit_to_engine(call, &(slot.clone() as Rc<dyn ReplySink>), 0);
-        std::future::poll_fn(|context| slot.poll(context)).await.0
+        std::future::poll_fn(|context| slot.poll(context)).await
     }
 
     #[inline]
@@ -321,7 +277,6 @@ impl Service {
         self.was_called.set(true);
         let (mut core, now) = (self.core.borrow_mut(), self.now());
         self.scheduler.note_requests(now);
-        self.pass_on_holds(&mut core);
         self.answer(now, core.submit(now, arrived.drain(..)));
     }
 
@@ -339,20 +294,13 @@ impl Service {
             self.metrics.count_answers(batch.sink.protocol(), took, counted);
             let taken = batch.offer(answers);
             for (ticket, outcome) in &mut answers[taken..] {
-                let outcome = std::mem::replace(outcome, Err(Error::Stopped));
-                self.deliver(ticket.client(), outcome, &*batch.sink, batch.tags[place_of(*ticket)]);
+                batch.sink.deliver(batch.tags[place_of(*ticket)], std::mem::replace(outcome, Err(Error::Stopped)));
             }
             batch.unanswered -= answers.len();
             if batch.unanswered == 0 {
                 pending.remove(key);
             }
         }
-    }
-
-    #[inline]
-    fn deliver(&self, client: ClientId, mut outcome: Outcome, sink: &dyn ReplySink, tag: u64) {
-        let claim = self.claim(client, &mut outcome);
-        sink.deliver(tag, outcome, claim);
     }
 
     fn wake_driver(&self) {
@@ -365,17 +313,15 @@ impl Service {
 /// For the runtime.
 impl Service {
     pub fn new(shared: Arc<Shared>, core: Core, hub: Hub, metrics: Metrics, spawner: Spawner) -> Rc<Self> {
-        Rc::new_cyclic(|this| Self {
-            this: this.clone(),
+        Rc::new(Self {
             index: core.index(),
             core: RefCell::new(core),
             watches: RefCell::new(Watches::new(hub)),
             arrived: RefCell::default(),
             pending: RefCell::default(),
             scheduler: Scheduler::default(),
-            claimed_bytes: RefCell::default(),
-            holds: RefCell::default(),
-            commissions: Commissions::default(),
+            deferred_count: Cell::new(0),
+            offload_waiters: RefCell::default(),
             sleepers: Rc::default(),
             serving: Rc::default(),
             orphaned: Rc::default(),
@@ -417,10 +363,6 @@ impl Service {
         let core_has_more = {
             let mut core = self.core.borrow_mut();
             input(&mut core);
-            self.pass_on_holds(&mut core);
-            core.hold_long_ranges(self.collect_offloaded());
-            // A new watch is followed before the engine looks at the frontier, so no later move of it goes unnoticed.
-            core.follow(self.watches.borrow().hub.cursor());
             core.poll(now, outputs)
         };
         for output in outputs.drain(..) {
@@ -430,12 +372,8 @@ impl Service {
                 output => act(output),
             }
         }
-        let hub_has_more = {
-            let mut watches = self.watches.borrow_mut();
-            let has_more = watches.pump(self.node(), now);
-            self.core.borrow_mut().follow(watches.hub.cursor());
-            has_more
-        };
+        let hub_has_more = self.watches.borrow_mut().pump(self.node(), now);
+        self.wake_offload_waiters();
         if self.metrics.is_flush_wanted() {
             self.flush_metrics(Duration::ZERO);
         }
@@ -452,7 +390,8 @@ impl Service {
     pub fn flush_metrics(&self, busy: Duration) {
         let hub = &self.watches.borrow().hub;
         let (watchers, lagging_watchers) = (hub.watcher_count(), hub.lagging_count());
-        let requests_in_flight = self.pending.borrow().iter().map(|(_, batch)| batch.unanswered).sum();
+        let submitted: usize = self.pending.borrow().iter().map(|(_, batch)| batch.unanswered).sum();
+        let requests_in_flight = submitted + self.deferred_count.get();
         let is_awaited = self.metrics.is_flush_wanted();
         self.metrics.flush(&Load { busy, requests_in_flight, watchers, lagging_watchers });
         if is_awaited {

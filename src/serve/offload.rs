@@ -1,117 +1,143 @@
-//! Encoding a bulky reply takes long and can't be done in steps, so each core has a thread that does it instead.
+//! The threads for work that takes long and can't be done in steps: encoding a bulky reply, and bcrypt.
 
-use std::cell::{Cell, RefCell};
-use std::collections::hash_map::Entry;
-use std::future::poll_fn;
+use std::collections::VecDeque;
 use std::io;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Poll, Waker};
 
-use foldhash::HashMap;
 use futures::channel::oneshot;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::waiting::Waiters;
-use super::{Service, Shared};
-use crate::engine::node::{ClientId, Node};
+use super::Service;
+use super::logins::{Askers, LoginQueue};
+use crate::api::Error;
+use crate::engine::node::Node;
 
-/// While this many replies wait for the thread, the core starts no long range that would add another.
-const BACKLOG_MAX: u64 = 3;
 /// The deepest transaction's reply is walked by recursion, with large frames in a debug build.
 const STACK_BYTES: usize = 16 << 20;
 
-type Job = Box<dyn FnOnce() + Send>;
+pub(super) type Work = Box<dyn FnOnce() + Send>;
 
-/// Does its jobs in the order given.
-pub(super) struct OffloadThread {
-    jobs: Sender<Job>,
-    finished: Arc<AtomicU64>,
+pub enum Job {
+    /// First come, first served. A connection has one at a time, and the account bounds their memory.
+    Encoding,
+    /// One at a time, so that a flood of logins takes one thread. It may be crowded out.
+    Password(Askers),
 }
 
-impl OffloadThread {
-    pub fn start(node: Arc<Node>, core: usize) -> io::Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let offload = Self { jobs, finished: Arc::default() };
-        let finished = offload.finished.clone();
-        let run = move || {
-            for job in queue {
-                job();
-                finished.fetch_add(1, Ordering::Release);
-                node.wake(core);
-            }
-        };
-        std::thread::Builder::new().name(format!("offload-{core}")).stack_size(STACK_BYTES).spawn(run)?;
+#[derive(Default)]
+struct Queues {
+    encodings: VecDeque<Work>,
+    logins: LoginQueue,
+    is_hashing: bool,
+}
+
+pub(super) struct Offload {
+    node: Arc<Node>,
+    queues: Mutex<Queues>,
+    filled: Condvar,
+    /// By core, the waiters whose work has ended. No task's waker may cross threads, so its core wakes each.
+    ended: Box<[Mutex<Vec<usize>>]>,
+}
+
+impl Offload {
+    /// A thread for each core and one more, which last as long as the process.
+    pub fn start(node: Arc<Node>) -> io::Result<Arc<Self>> {
+        let core_count = node.identity().core_count;
+        let ended = (0..core_count).map(|_| Mutex::default()).collect();
+        let offload = Arc::new(Self { node, queues: Mutex::default(), filled: Condvar::new(), ended });
+        for number in 0..=core_count {
+            let (offload, name) = (offload.clone(), format!("offload-{number}"));
+            std::thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(move || offload.run())?;
+        }
         Ok(offload)
     }
-}
 
-/// The core's side. No task's waker may cross threads, so the driver's turns end the waits.
-#[derive(Default)]
-pub(super) struct Commissions {
-    given: Cell<u64>,
-    /// How many had been given when long ranges were last let in.
-    given_then: Cell<u64>,
-    waiters: Rc<Waiters<u64>>,
-    /// The clients that have work under way or uncollected, each with its tasks that wait to give more.
-    busy: RefCell<HashMap<ClientId, Vec<Waker>>>,
-}
-
-/// A client's right to have work with the offload thread.
-struct Seat<'a>(&'a Commissions, ClientId);
-
-impl Commissions {
-    fn poll_seat(&self, client: ClientId, context: &Context<'_>) -> Poll<Seat<'_>> {
-        match self.busy.borrow_mut().entry(client) {
-            Entry::Vacant(entry) => {
-                entry.insert(Vec::new());
-                Poll::Ready(Seat(self, client))
-            }
-            Entry::Occupied(mut entry) => {
-                entry.get_mut().push(context.waker().clone());
-                Poll::Pending
+    fn run(&self) {
+        let mut queues = self.queues.lock();
+        loop {
+            if let Some(work) = (!queues.is_hashing).then(|| queues.logins.pop()).flatten() {
+                queues.is_hashing = true;
+                MutexGuard::unlocked(&mut queues, work);
+                queues.is_hashing = false;
+            } else if let Some(work) = queues.encodings.pop_front() {
+                MutexGuard::unlocked(&mut queues, work);
+            } else {
+                self.filled.wait(&mut queues);
             }
         }
     }
 }
 
-impl Drop for Seat<'_> {
+/// Tells a core that a waiter's work has been done, or dropped.
+struct Ending {
+    offload: Arc<Offload>,
+    core: usize,
+    waiter: usize,
+}
+
+impl Drop for Ending {
     fn drop(&mut self) {
-        self.0.busy.borrow_mut().remove(&self.1).into_iter().flatten().for_each(Waker::wake);
+        self.offload.ended[self.core].lock().push(self.waiter);
+        self.offload.node.wake(self.core);
+    }
+}
+
+/// Fails if the work was crowded out. Dropping it skips work that has not begun.
+pub struct Offloaded<T> {
+    service: Rc<Service>,
+    waiter: usize,
+    result: oneshot::Receiver<T>,
+}
+
+impl<T> Future for Offloaded<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.service.offload_waiters.borrow_mut()[self.waiter].clone_from(context.waker());
+        let result = self.result.try_recv().or(Err(Error::TooManyRequests));
+        result.transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<T> Drop for Offloaded<T> {
+    fn drop(&mut self) {
+        self.service.offload_waiters.borrow_mut().remove(self.waiter);
     }
 }
 
 impl Service {
-    /// Runs `work` off this core, once the client has collected the result of its earlier work. Dropping the future
-    /// skips work that has not begun.
-    pub async fn off_core<T: Send + 'static>(self: Rc<Self>, work: impl FnOnce(&Shared) -> T + Send + 'static) -> T {
-        let (commissions, client) = (&self.commissions, self.scheduler.client());
-        let _seat = poll_fn(|context| commissions.poll_seat(client, context)).await;
-        let (shared, (sender, mut receiver)) = (self.shared.clone(), oneshot::channel());
-        let job = move || {
+    pub fn offload<T: Send + 'static>(
+        self: &Rc<Self>,
+        job: Job,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Offloaded<T> {
+        let (offload, waiter) = (&self.shared.offload, self.offload_waiters.borrow_mut().insert(Waker::noop().clone()));
+        let (sender, result) = oneshot::channel();
+        // A pair is dropped in order, so the waiter is woken only once there is something to find.
+        let pair = (sender, Ending { offload: offload.clone(), core: self.index, waiter });
+        let work = Box::new(move || {
+            let (sender, _ending) = { pair };
             if !sender.is_canceled() {
-                sender.send(work(&shared)).ok();
+                sender.send(work()).ok();
             }
-        };
-        self.shared.offload_threads[self.index]
-            .jobs
-            .send(Box::new(job))
-            .expect("an offload thread lives as long as its service");
-        commissions.given.update(|given| given + 1);
-        commissions.waiters.until(commissions.given.get()).await;
-        receiver.try_recv().ok().flatten().expect("a finished job has sent its result")
+        });
+        match job {
+            Job::Encoding => offload.queues.lock().encodings.push_back(work),
+            Job::Password(askers) => offload.queues.lock().logins.push(askers, work),
+        }
+        offload.filled.notify_one();
+        Offloaded { service: self.clone(), waiter, result }
     }
 
-    /// Wakes those whose work is done. True if long ranges are to wait for the offload thread. They never wait for work
-    /// that came later, or a steady flow of it would shut them out.
-    pub(super) fn collect_offloaded(&self) -> bool {
-        let finished = self.shared.offload_threads[self.index].finished.load(Ordering::Acquire);
-        self.commissions.waiters.advance(finished);
-        let is_behind = self.commissions.given_then.get() >= finished + BACKLOG_MAX;
-        if !is_behind {
-            self.commissions.given_then.set(self.commissions.given.get());
+    /// A waiter that has gone may leave its number to another, which is then woken for nothing.
+    pub(super) fn wake_offload_waiters(&self) {
+        let waiters = self.offload_waiters.borrow();
+        if !waiters.is_empty() {
+            let ended = std::mem::take(&mut *self.shared.offload.ended[self.index].lock());
+            ended.into_iter().filter_map(|waiter| waiters.get(waiter)).for_each(Waker::wake_by_ref);
         }
-        is_behind
     }
 }

@@ -2,18 +2,15 @@
 
 use std::hash::BuildHasher;
 use std::rc::Rc;
-use std::sync::mpsc::{self, TryRecvError};
-use std::time::Duration;
 
 use bcrypt::Version;
 use foldhash::quality::FixedState;
 
 use super::Service;
-use super::hasher::Askers;
+use super::offload::Job;
 use crate::api::{AuthRequest, AuthResponse, Error, Outcome, Password, Reply, Request, Response, Secret};
 use crate::engine::node::{Call, ClientId};
 
-const RESULT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// bcrypt reads no further.
 const PASSWORD_BYTES_MAX: usize = 72;
 /// Starts the hashes of passwords that are known to be whole. Older releases and etcd, which wrote `$2b$` and `$2a$`,
@@ -60,7 +57,7 @@ impl Service {
                 let stored = auth.password_hash(user).filter(|_| auth.is_enabled());
                 if let (Password::Plain(plain), Some(hash)) = (std::mem::replace(password, Password::None), stored) {
                     let verify = move || is_right(&plain.0, &hash.0).then_some(hash);
-                    let proof = self.off_thread([numbers.hash_one(&*user), connection], verify).await?;
+                    let proof = self.offload(Job::Password([numbers.hash_one(&*user), connection]), verify).await?;
                     *password = Password::Hashed(proof.ok_or(Error::AuthFailed)?);
                 }
             }
@@ -68,7 +65,9 @@ impl Service {
                 if let Password::Plain(Secret(plain)) = std::mem::replace(password, Password::None) {
                     // Not counted against the user, whose password may be changing just because of a flood.
                     let cost = self.limits().bcrypt_cost;
-                    *password = Password::Hashed(self.off_thread([connection; 2], move || hash(&plain, cost)).await??);
+                    *password = Password::Hashed(
+                        self.offload(Job::Password([connection; 2]), move || hash(&plain, cost)).await??,
+                    );
                 }
             }
             _ => unreachable!("only auth requests have password work"),
@@ -81,25 +80,9 @@ impl Service {
         let (user, askers) = (user.clone(), [connection; 2]);
         let header = self.call_engine(call).await?.header;
         // Signing with RSA takes as long as a thousand puts.
-        let token = self.off_thread(askers, move || jwt.issue(&auth, &user, super::unix_seconds())).await??;
+        let token =
+            self.offload(Job::Password(askers), move || jwt.issue(&auth, &user, super::unix_seconds())).await??;
         Ok(Reply { header, response: Response::Auth(AuthResponse::Token(token)) })
-    }
-
-    /// Polls for the result, since the waker of a short-lived task must not go to another thread.
-    async fn off_thread<T: Send + 'static>(
-        &self,
-        askers: Askers,
-        job: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, Error> {
-        let (sender, result) = mpsc::channel();
-        self.shared.hasher.submit(askers, Box::new(move || drop(sender.send(job()))));
-        loop {
-            match result.try_recv() {
-                Ok(result) => return Ok(result),
-                Err(TryRecvError::Disconnected) => return Err(Error::TooManyRequests),
-                Err(TryRecvError::Empty) => self.sleep(RESULT_POLL_INTERVAL).await,
-            }
-        }
     }
 }
 

@@ -7,7 +7,6 @@ use std::task::{Context, Poll, Waker};
 
 use smallvec::SmallVec;
 
-use super::Claim;
 use crate::api::{Op, Outcome, Request};
 use crate::engine::node::{Answer, ClientId, Ticket};
 use crate::engine::types::Moment;
@@ -21,8 +20,7 @@ pub const BATCH_CALLS_MAX: usize = 1 << PLACE_BITS;
 
 /// Where a protocol takes its answers. Either method may be called inside any `submit`, and must submit nothing.
 pub trait ReplySink {
-    /// A result of many keys comes with a claim.
-    fn deliver(&self, tag: u64, outcome: Outcome, claim: Option<Box<Claim>>);
+    fn deliver(&self, tag: u64, outcome: Outcome);
 
     /// Is first offered a batch's answers together, and returns how many it has taken from the front. It must take
     /// only small ones.
@@ -130,12 +128,12 @@ impl fmt::Display for Label {
 /// The sink of a single call.
 #[derive(Default)]
 pub(super) struct ReplyCell {
-    outcome: Cell<Option<(Outcome, Option<Box<Claim>>)>>,
+    outcome: Cell<Option<Outcome>>,
     waker: Cell<Option<Waker>>,
 }
 
 impl ReplyCell {
-    pub fn poll(&self, context: &Context<'_>) -> Poll<(Outcome, Option<Box<Claim>>)> {
+    pub fn poll(&self, context: &Context<'_>) -> Poll<Outcome> {
         if let Some(delivered) = self.outcome.take() {
             return Poll::Ready(delivered);
         }
@@ -145,8 +143,8 @@ impl ReplyCell {
 }
 
 impl ReplySink for ReplyCell {
-    fn deliver(&self, _tag: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
-        self.outcome.set(Some((outcome, claim)));
+    fn deliver(&self, _tag: u64, outcome: Outcome) {
+        self.outcome.set(Some(outcome));
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

@@ -10,7 +10,7 @@ use crate::api::{Error, WatchRequest, WatchResponse};
 use crate::engine::mvcc::Replica;
 use crate::engine::node::Node;
 use crate::engine::types::{Caller, Moment};
-use crate::engine::watch::{Hub, SharedEvent, StreamId};
+use crate::engine::watch::{Events, Hub, StreamId};
 
 pub(super) struct Watches {
     pub hub: Hub,
@@ -71,18 +71,27 @@ impl WatchStream {
         self.service.watches.borrow().hub.has_watches(self.id)
     }
 
-    /// Not polling is the backpressure: the stream's watches fall behind, and catch up later.
-    pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<WatchResponse<Rc<SharedEvent>>> {
+    /// Not polling is the backpressure: the stream's watches fall behind, and catch up later. The stream fails only
+    /// if it is not polled while memory is short.
+    pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Result<WatchResponse<Events>, Error>> {
         let mut watches = self.service.watches.borrow_mut();
+        if watches.hub.is_evicted(self.id) {
+            return Poll::Ready(Err(Error::TooManyRequests));
+        }
         if let Some(response) = watches.hub.next(self.id) {
             // The room that this makes may let a watch catch up.
             if watches.hub.has_work() {
                 self.service.wake_driver();
             }
-            return Poll::Ready(response);
+            return Poll::Ready(Ok(response));
         }
         watches.readers.insert(self.id, context.waker().clone());
         Poll::Pending
+    }
+
+    /// The next poll gives `response` again.
+    pub fn put_back(&self, response: WatchResponse<Events>) {
+        self.service.watches.borrow_mut().hub.put_back(self.id, response);
     }
 }
 
@@ -92,5 +101,6 @@ impl Drop for WatchStream {
         watches.hub.close(self.id);
         watches.readers.remove(&self.id);
         self.service.metrics.watch_streams.sub(1);
+        self.service.wake_driver();
     }
 }

@@ -171,6 +171,11 @@ impl Deframer {
         Some(Ok(Frame { kind, id, body: &self.whole[start..self.cursor], backing: &self.whole }))
     }
 
+    /// The memory of the frames that have yet to be handed out.
+    pub fn held_bytes(&self) -> usize {
+        self.rest.len() + if self.cursor < self.whole.len() { self.whole.len() } else { 0 }
+    }
+
     /// Once [`Deframer::next_frame`] has no more: the length of the body that has begun to arrive.
     pub fn arriving_bytes(&self) -> Option<usize> {
         parse_header(&self.rest).map(|(length, ..)| length)

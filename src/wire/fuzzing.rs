@@ -153,18 +153,7 @@ pub(super) fn framed_request(Invocation { request, once }: &Invocation) -> Vec<u
 }
 
 pub(super) fn framed_watch_response(id: u64, response: &WatchResponse) -> Vec<u8> {
-    let notice = match &response.notice {
-        WatchNotice::Events { events, fragment } => {
-            WatchNotice::Events { events: events.iter().map(encode_event).collect(), fragment: *fragment }
-        }
-        WatchNotice::Created => WatchNotice::Created,
-        WatchNotice::Refused(error) => WatchNotice::Refused(*error),
-        WatchNotice::Progress => WatchNotice::Progress,
-        WatchNotice::Canceled => WatchNotice::Canceled,
-        WatchNotice::Compacted(revision) => WatchNotice::Compacted(*revision),
-    };
-    let encoded = WatchResponse { id: response.id, revision: response.revision, notice };
-    framed(|out| put_watch_response(out, id, &encoded, |event| event))
+    framed(|out| put_watch_response(out, id, response, |event| encode_event(event).into()))
 }
 
 #[test]

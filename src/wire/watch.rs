@@ -1,8 +1,9 @@
 //! Watch requests, and responses assembled from events that were encoded once.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
+use std::ops::Deref;
 
-use bytes::Bytes;
 use flatbuffers::WIPOffset;
 
 use super::codec::{Builder, Source, encode_each, encode_span, put_built, translate, with_built};
@@ -61,10 +62,10 @@ translate!(Event as Event(EventArgs) {
 });
 
 /// The form of an event that [`put_watch_response`] takes: a FlatBuffer of its own.
-pub fn encode_event(event: &Event) -> Bytes {
+pub fn encode_event(event: &Event) -> Vec<u8> {
     // Not the builder of frames, which is in use if the event is first asked for while its response is built.
     thread_local!(static BUILDER: RefCell<Builder> = RefCell::default());
-    with_built(&BUILDER, |builder| event.encode(builder), Bytes::copy_from_slice)
+    with_built(&BUILDER, |builder| event.encode(builder), <[u8]>::to_vec)
 }
 
 /// Copies an encoded event into the buffer being built. Offsets are relative, so it stays valid wherever it lies,
@@ -78,7 +79,12 @@ fn splice_event(builder: &mut Builder, encoded: &[u8]) -> WIPOffset<schema::Even
 }
 
 /// Appends a [`Kind::WATCH_RESPONSE`]. `encoded` gives what [`encode_event`] made of an event.
-pub fn put_watch_response<E>(out: &mut Vec<u8>, id: u64, response: &WatchResponse<E>, encoded: impl Fn(&E) -> &Bytes) {
+pub fn put_watch_response<E>(
+    out: &mut Vec<u8>,
+    id: u64,
+    response: &WatchResponse<impl Deref<Target = [E]>>,
+    encoded: impl Fn(&E) -> Cow<'_, [u8]>,
+) {
     use schema::{WatchNotice as Notice, WatchResponseArgs as Args};
     put_built(out, Kind::WATCH_RESPONSE, id, |builder| {
         let of = |notice| Args { notice, watch_id: response.id.0, revision: response.revision.0, ..Args::default() };
@@ -93,7 +99,7 @@ pub fn put_watch_response<E>(out: &mut Vec<u8>, id: u64, response: &WatchRespons
             WatchNotice::Compacted(revision) => Args { compact_revision: revision.0, ..of(Notice::Compacted) },
             WatchNotice::Events { events, fragment } => {
                 // The builder aligns the whole to 8, as the events need, because their revision is a long above 0.
-                let events = encode_each(builder, events, |event, builder| splice_event(builder, encoded(event)));
+                let events = encode_each(builder, events, |event, builder| splice_event(builder, &encoded(event)));
                 Args { events, fragment: *fragment, ..of(Notice::Events) }
             }
         };

@@ -193,7 +193,7 @@ fn is_refused(deaf: &mut Grpc) -> bool {
 #[test]
 fn small_unread_grpc_replies_are_bounded_over_all_connections() {
     const LOCKERS: u32 = 20;
-    let node = Node::alone(&["--shards=1"]);
+    let node = Node::capped(&[]);
     let client = node.client();
     client.put("small", vec![7; 16_000]).wait().unwrap();
     let mut polite = Grpc::connect(node.client_address(), 1 << 20);
@@ -208,7 +208,7 @@ fn small_unread_grpc_replies_are_bounded_over_all_connections() {
         if is_refused(crowd.last_mut().unwrap()) {
             break;
         }
-        assert!(crowd.len() < 140, "each holds 4 MB, and the limit is 512 MiB at most");
+        assert!(crowd.len() < 16, "each holds 4 MB, and the account has under 64 MB");
     }
     client.put("large", vec![7; 1 << 20]).wait().unwrap();
     assert_eq!(client.get("large").wait().unwrap().unwrap().value().len(), 1 << 20);

@@ -189,9 +189,9 @@ impl World {
         self.send(server, |out| wire::put_error(out, id, error));
     }
 
-    fn notify(&mut self, server: usize, id: u64, notice: WatchNotice<bytes::Bytes>) {
+    fn notify(&mut self, server: usize, id: u64, notice: WatchNotice<Vec<Vec<u8>>>) {
         let response = WatchResponse { id: WatchId(0), revision: Revision(40), notice };
-        self.send(server, |out| wire::put_watch_response(out, id, &response, |event| event));
+        self.send(server, |out| wire::put_watch_response(out, id, &response, |event| event.into()));
     }
 
     fn send_events(&mut self, server: usize, id: u64, events: &[Event], fragment: bool) {

@@ -1,11 +1,11 @@
 //! What the cores of a node share.
 //!
-//! Locks are taken in this order: slots in ascending order, an epoch's newest state, the visibility. Every other lock
+//! Locks are taken in this order: the matcher, slots in ascending order, an epoch's newest state, the visibility. Every other lock
 //! is held alone or last.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -27,6 +27,7 @@ use crate::engine::auth::TokenUses;
 use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
 use crate::engine::types::{Position, ShardId, ShardSet};
+use crate::engine::watch::Matcher;
 
 pub struct Node {
     pub(super) identity: Identity,
@@ -34,6 +35,7 @@ pub struct Node {
     pub(super) host: Arc<dyn Host>,
     pub(super) shards: Box<[SharedShard]>,
     pub(super) cores: Box<[CachePadded<SharedCore>]>,
+    pub(super) matcher: Arc<Matcher>,
     pub(super) visibility: Mutex<Visibility>,
     pub(super) compactions: Compactions,
     pub(super) flow: FlowControl,
@@ -74,8 +76,6 @@ pub(super) struct SharedCore {
     pub mail: Mutex<Vec<Mail>>,
     /// The core wants waking once this `seq` is exposed.
     pub awaited_seq: AtomicU64,
-    /// The core's watchers still need the history from this revision on.
-    pub followed: AtomicI64,
 }
 
 #[derive(Default)]
@@ -113,15 +113,14 @@ impl Node {
     pub fn new(identity: Identity, settings: Settings, host: Arc<dyn Host>) -> Arc<Self> {
         assert!((1..=identity.shard_count).contains(&identity.core_count), "every core owns a shard");
         let shard = |_| SharedShard { slot: Default::default(), report: Mutex::default(), gauges: Default::default() };
-        let core = |_| {
-            let (awaited_seq, followed) = (AtomicU64::new(u64::MAX), AtomicI64::new(i64::MAX));
-            CachePadded::new(SharedCore { mail: Mutex::default(), awaited_seq, followed })
-        };
+        let core = |_| CachePadded::new(SharedCore { mail: Mutex::default(), awaited_seq: AtomicU64::new(u64::MAX) });
         let token_uses = TokenUses::new(settings.token_ttl);
+        let waker = host.clone();
         Arc::new(Self {
             shards: (0..identity.shard_count).map(shard).collect(),
             cores: (0..identity.core_count).map(core).collect(),
             cluster: AtomicU64::new(identity.cluster.0),
+            matcher: Matcher::new(identity.core_count, move |core| waker.wake(core)),
             formats: Mutex::new([(identity.member, Format::NEWEST)].into()),
             identity,
             settings,
@@ -154,6 +153,11 @@ impl Node {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// For the hub of each core, which must be pumped after every poll of that core.
+    pub fn matcher(&self) -> Arc<Matcher> {
+        self.matcher.clone()
     }
 
     /// Has the core's driver take a turn soon. Any thread may call it.

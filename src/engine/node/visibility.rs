@@ -120,7 +120,7 @@ impl Node {
     pub(super) fn discardable(&self) -> Option<Revision> {
         let visibility = self.visibility.lock();
         self.served()?;
-        let followed = self.cores.iter().map(|core| Revision(core.followed.load(Acquire)));
+        let followed = self.matcher.cursor().into_iter();
         followed.chain(visibility.pins.keys().next().copied()).chain([visibility.meta.compacted]).min()
     }
 

@@ -58,7 +58,7 @@ impl Hub {
         let end = self.watchers.capacity().min(review.next + self.limits.step_work);
         for key in review.next..end {
             let Some(watcher) = self.watchers.get(key) else { continue };
-            let span = &self.audience.groups[watcher.group].interest.span;
+            let span = &self.groups[&watcher.group].interest.span;
             // A held token is not judged by the time of day.
             if self.permissions.auth.authorize_span(&watcher.reader, Access::Read, span, 0).is_err() {
                 self.end_unasked(key, present, Notice::Refused(Error::PermissionDenied));

@@ -1,14 +1,13 @@
-//! Who watches what: groups of watchers that want the same events, found by key.
+//! Who watches what, on the whole node: groups of watchers that want the same events, found by key.
 
 use std::collections::hash_map::Entry;
-use std::rc::Rc;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::event::{Forms, SharedEvent};
+use super::event::{Forms, Gathered};
 use super::intervals::Intervals;
 use crate::api::{Event, KeyValue, Span, WatchCreate};
 
@@ -38,18 +37,11 @@ impl Interest {
 }
 
 pub struct Group {
-    pub interest: Interest,
-    /// Live and lagging.
-    watcher_count: usize,
-    pub live: Vec<WatcherKey>,
-    /// Events for the live watchers, held until the revision being read is complete.
-    pub gathered: Vec<Rc<SharedEvent>>,
-}
-
-impl Group {
-    fn wants(&self, kv: &KeyValue) -> bool {
-        !self.live.is_empty() && self.interest.passes_filters(kv)
-    }
+    interest: Interest,
+    /// The cores that have watchers in it, a bit each.
+    cores: u64,
+    /// Held until the revision being read is complete.
+    gathered: Gathered,
 }
 
 /// The hash maps are only looked up in, so their random order never shows.
@@ -76,10 +68,10 @@ pub struct Audience {
 }
 
 impl Audience {
-    /// Counts one more watcher in the group of `interest`.
-    pub fn join(&mut self, interest: Interest, rng: &mut fastrand::Rng) -> GroupKey {
-        let key = *self.by_interest.entry(interest).or_insert_with_key(|interest| {
-            let group = Group { interest: interest.clone(), watcher_count: 0, live: Vec::new(), gathered: Vec::new() };
+    /// Adds the core to the group of `interest`.
+    pub fn join(&mut self, interest: &Interest, core: usize, rng: &mut fastrand::Rng) -> GroupKey {
+        let key = *self.by_interest.entry(interest.clone()).or_insert_with(|| {
+            let group = Group { interest: interest.clone(), cores: 0, gathered: Gathered::default() };
             let key = self.groups.insert(group);
             if interest.span.is_single_key() {
                 self.directory.exact.entry(interest.span.key.clone()).or_default().push(key);
@@ -88,13 +80,13 @@ impl Audience {
             }
             key
         });
-        self.groups[key].watcher_count += 1;
+        self.groups[key].cores |= 1 << core;
         key
     }
 
-    pub fn leave(&mut self, key: GroupKey) {
-        self.groups[key].watcher_count -= 1;
-        if self.groups[key].watcher_count > 0 {
+    pub fn leave(&mut self, key: GroupKey, core: usize) {
+        self.groups[key].cores &= !(1 << core);
+        if self.groups[key].cores != 0 {
             return;
         }
         let Group { interest, .. } = self.groups.remove(key);
@@ -109,9 +101,10 @@ impl Audience {
         }
     }
 
-    /// True if a live watcher wants the change.
+    /// True if a watcher wants the change.
     pub fn wants(&self, kv: &KeyValue) -> bool {
-        self.directory.find_map(kv.key(), |group| self.groups[group].wants(kv).then_some(())).is_some()
+        let passes = |group: GroupKey| self.groups[group].interest.passes_filters(kv).then_some(());
+        self.directory.find_map(kv.key(), passes).is_some()
     }
 
     /// Gives the event to each group that wants it. Returns how many groups were looked at.
@@ -121,8 +114,8 @@ impl Audience {
         let mut work = 0;
         self.directory.find_map(kv.key(), |key| {
             let group = &mut self.groups[key];
-            if group.wants(&kv) {
-                if group.gathered.is_empty() {
+            if group.interest.passes_filters(&kv) {
+                if group.gathered.events.is_empty() {
                     self.gathering.push(key);
                 }
                 group.gathered.push(forms.get(group.interest.prev_kv));
@@ -131,5 +124,15 @@ impl Audience {
             None::<()>
         });
         work
+    }
+
+    /// What some group has gathered, and the cores that want it.
+    pub fn take_gathered(&mut self) -> Option<(GroupKey, u64, Gathered)> {
+        loop {
+            let key = self.gathering.pop()?;
+            if let Some(group) = self.groups.get_mut(key).filter(|group| !group.gathered.events.is_empty()) {
+                return Some((key, group.cores, std::mem::take(&mut group.gathered)));
+            }
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! Lagging watchers: each stream in turn reads history for those of its watchers that are furthest behind.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::audience::WatcherKey;
-use super::event::Batch;
-use super::feed::{Feed, Lost, Reading};
+use super::feed::{Lost, Reading};
 use super::queue::Notice;
 use super::stream::{Cohort, Pass};
 use super::{Hub, StreamId};
 use crate::api::{Event, Revision};
+use crate::engine::account::Class;
 use crate::engine::mvcc::Replica;
 
 /// What a turn costs on each shard, however few changes it reads.
@@ -21,8 +21,9 @@ impl Hub {
     /// Catching up fills only half of a stream's buffer, or it would make the stream's live watchers lag.
     fn can_work(&self, id: StreamId) -> bool {
         self.streams.get(id.0).is_some_and(|stream| {
-            (!stream.lagging.is_empty() || stream.progress_requests > 0)
-                && self.has_room(&stream.outbox, self.limits.stream_buffer_bytes_max / 2)
+            stream.is_open()
+                && (!stream.lagging.is_empty() || stream.progress_requests > 0)
+                && stream.outbox.has_room(self.limits.stream_buffer_bytes_max / 2)
         })
     }
 
@@ -33,20 +34,36 @@ impl Hub {
         }
     }
 
+    pub(super) fn may_feed_starved(&self) -> bool {
+        !self.starved.is_empty() && !self.account.is_short(Class::Events)
+    }
+
     pub(super) fn serve_scheduled(&mut self, replica: &impl Replica, present: Revision) {
         let mut work = 0;
+        if self.may_feed_starved() {
+            self.scheduled.append(&mut self.starved);
+        }
         while work <= self.limits.step_work
             && let Some(id) = self.scheduled.pop_front()
         {
             work += 1;
-            let was_scheduled = self.streams.get_mut(id.0).is_some_and(|stream| std::mem::take(&mut stream.scheduled));
-            if !was_scheduled || !self.can_work(id) {
+            let is_short = self.account.is_short(Class::Events);
+            let Some(stream) = self.streams.get_mut(id.0).filter(|stream| stream.scheduled) else { continue };
+            let furthest = stream.lagging.first_key_value().map(|(&cohort, _)| cohort);
+            // While memory is short no pass begins, and those under way end one at a time.
+            if is_short && furthest.is_some() && stream.pass.is_none() {
+                self.starved.push_back(id);
                 continue;
             }
-            match self.streams[id.0].lagging.first_key_value() {
-                Some((&cohort, _)) => {
+            stream.scheduled = false;
+            match furthest {
+                _ if !self.can_work(id) => {}
+                Some(cohort) => {
                     work += self.catch_up(replica, present, id, cohort);
                     self.schedule(id);
+                    if is_short && self.streams[id.0].pass.is_some() {
+                        self.scheduled.rotate_right(usize::from(self.streams[id.0].scheduled));
+                    }
                 }
                 None => self.answer_progress(id),
             }
@@ -55,10 +72,9 @@ impl Hub {
 
     /// One step of the stream's pass, which begins for `furthest` if none is under way. Returns the work done.
     fn catch_up(&mut self, replica: &impl Replica, present: Revision, id: StreamId, furthest: Cohort) -> usize {
-        let begin = || Pass { cohort: furthest, feed: Feed::after(furthest.next.previous()), gathered: Vec::new() };
-        let mut pass = self.streams[id.0].pass.take().unwrap_or_else(begin);
+        let mut pass = self.streams[id.0].pass.take().unwrap_or_else(|| Pass::new(furthest, &self.account));
         let (cohort, compacted) = (pass.cohort, replica.compacted());
-        let interest = &self.audience.groups[cohort.group].interest;
+        let interest = &self.groups[&cohort.group].interest;
         let reading = Reading { span: Some(&interest.span), present, compacted, work_max: self.limits.step_work };
         let wanted = |kv: &_| interest.passes_filters(kv) && interest.span.contains(kv.key());
         let read =
@@ -69,10 +85,11 @@ impl Hub {
         };
         let work = haul.work + WORK_PER_SHARD * replica.shard_count();
         let whole = pass.feed.hand_out(haul, |Event { kv, prev_kv }| {
-            pass.gathered.push(Rc::new(Event { kv, prev_kv: prev_kv.filter(|_| interest.prev_kv) }.into()));
+            pass.gathered.push(Arc::new(Event { kv, prev_kv: prev_kv.filter(|_| interest.prev_kv) }.into()));
             1
         });
         if !whole {
+            pass.reservation.set(pass.gathered.size_bytes);
             self.streams[id.0].pass = Some(pass);
             return work;
         }
@@ -80,23 +97,23 @@ impl Hub {
     }
 
     fn deliver_pass(&mut self, id: StreamId, pass: Pass, present: Revision) -> usize {
-        let batch = Batch::new(pass.gathered, &self.meter);
-        let members = self.streams[id.0].lagging.remove(&pass.cohort).unwrap_or_default();
+        let batch = (!pass.gathered.events.is_empty()).then(|| self.hold(pass.gathered.seal(&self.account)));
+        let members = self.streams[id.0].take_lagging(pass.cohort, self.limits.step_work);
         self.streams[id.0].progress_revision_min = present.max(self.streams[id.0].progress_revision_min);
         for &key in &members {
             let watcher = &mut self.watchers[key];
-            if !batch.events.is_empty() {
-                self.streams[id.0].deliver(watcher, &batch, 0, present, &mut self.ready);
+            if let Some(batch) = &batch {
+                self.streams[id.0].deliver(watcher, batch, 0, present, &mut self.ready);
             }
             watcher.next = pass.feed.complete().next();
-            self.admit(key, present);
+            self.admit(key);
         }
         members.len()
     }
 
     /// As in etcd, the response's header has no revision.
     fn report_compacted(&mut self, id: StreamId, cohort: Cohort, mark: Revision) -> usize {
-        let members = self.streams[id.0].lagging.remove(&cohort).unwrap_or_default();
+        let members = self.streams[id.0].take_lagging(cohort, self.limits.step_work);
         for &key in &members {
             self.end_unasked(key, Revision(0), Notice::Compacted(mark));
         }

@@ -2,41 +2,64 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use super::access::Permissions;
-use super::audience::{Audience, Interest, WatcherKey};
-use super::event::{Meter, SharedEvent};
-use super::feed::Feed;
-use super::queue::{Notice, ResponseQueue};
+use super::audience::{GroupKey, Interest, WatcherKey};
+use super::event::{Batch, Events, SharedBatch};
+use super::live::{Group, Round};
+use super::matcher::{Matcher, Parcel};
+use super::queue::Notice;
 use super::stream::{Stream, Watcher};
 use super::{StreamId, WatchLimits};
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchRequest, WatchResponse};
+use crate::engine::account::{Account, Class, Reservation};
 use crate::engine::mvcc::Replica;
 use crate::engine::types::{Caller, Moment};
 
-/// What a watcher, its group and their index entries take, besides the span.
-const WATCH_BYTES: usize = 512;
+/// What a watcher, its groups and their index entries take, besides the span.
+const WATCH_BYTES: usize = 1024;
+/// While memory is short, a stream with this many unread answers has its creates refused.
+const SHORT_NOTICES_MAX: usize = 16;
 
 pub struct Hub {
     pub(super) limits: WatchLimits,
     pub(super) rng: fastrand::Rng,
+    pub(super) account: Arc<Account>,
+    pub(super) matcher: Arc<Matcher>,
+    pub(super) core: usize,
     pub(super) streams: Slab<Stream>,
     pub(super) watchers: Slab<Watcher>,
-    watch_bytes: usize,
-    pub(super) audience: Audience,
-    /// Serves the live watchers.
-    pub(super) feed: Feed,
+    /// For the watchers.
+    reservation: Reservation,
+    /// Only looked up in, so their random order never shows.
+    pub(super) groups: HashMap<GroupKey, Group>,
+    pub(super) by_interest: HashMap<Interest, GroupKey>,
     pub(super) live_count: usize,
-    pub(super) meter: Meter,
     pub(super) permissions: Permissions,
+    /// Collected from the matcher, and to be delivered after `round`.
+    pub(super) parcels: VecDeque<Parcel>,
+    pub(super) round: Option<Round>,
+    /// The live watchers have been given every event up to here.
+    pub(super) served: Revision,
+    /// The matcher may have missed events below this.
+    pub(super) gap_end: Revision,
     /// Streams that may be able to catch up or answer a progress request. Closed ones may still be listed.
     pub(super) scheduled: VecDeque<StreamId>,
-    /// Streams whose progress request waits for the feed.
+    /// Scheduled streams that wait for memory.
+    pub(super) starved: VecDeque<StreamId>,
+    /// Streams whose progress request waits for `served` to move.
     pub(super) awaiting_feed: BTreeSet<StreamId>,
     pub(super) timers: BTreeSet<(Moment, StreamId)>,
     pub(super) ready: Vec<StreamId>,
+    /// Streams whose watchers are being freed.
+    pub(super) ending: BTreeSet<StreamId>,
+    pub(super) large_batches: Vec<Rc<Batch>>,
+    pub(super) unused_batches: Vec<SharedBatch>,
+    pub(super) next_eviction: Moment,
 }
 
 fn watch_bytes(span: &Span) -> usize {
@@ -44,37 +67,38 @@ fn watch_bytes(span: &Span) -> usize {
 }
 
 impl Hub {
-    pub fn new(limits: WatchLimits, seed: u64) -> Self {
+    pub fn new(limits: WatchLimits, matcher: Arc<Matcher>, core: usize, account: Arc<Account>, seed: u64) -> Self {
         Self {
             limits,
             rng: fastrand::Rng::with_seed(seed),
+            reservation: account.open(Class::Streams),
+            account,
+            matcher,
+            core,
             streams: Slab::new(),
             watchers: Slab::new(),
-            watch_bytes: 0,
-            audience: Audience::default(),
-            feed: Feed::after(Revision(0)),
+            groups: HashMap::default(),
+            by_interest: HashMap::default(),
             live_count: 0,
-            meter: Meter::default(),
             permissions: Permissions::default(),
+            parcels: VecDeque::new(),
+            round: None,
+            served: Revision(0),
+            gap_end: Revision(0),
             scheduled: VecDeque::new(),
+            starved: VecDeque::new(),
             awaiting_feed: BTreeSet::new(),
             timers: BTreeSet::new(),
             ready: Vec::new(),
+            ending: BTreeSet::new(),
+            large_batches: Vec::new(),
+            unused_batches: Vec::new(),
+            next_eviction: Moment(0),
         }
     }
 
     pub fn open(&mut self) -> StreamId {
-        StreamId(self.streams.insert(Stream::default()))
-    }
-
-    pub fn close(&mut self, stream: StreamId) {
-        while let Some((_, &watcher)) = self.streams[stream.0].watchers.first_key_value() {
-            self.remove(watcher);
-        }
-        if let Some(moment) = self.streams.remove(stream.0).notify_at {
-            self.timers.remove(&(moment, stream));
-        }
-        self.awaiting_feed.remove(&stream);
+        StreamId(self.streams.insert(Stream::new(&self.account)))
     }
 
     /// Takes a client's request, and is to be followed by a [`Hub::pump`]. If the replica has just stopped serving,
@@ -89,6 +113,7 @@ impl Hub {
     ) {
         let present = replica.present();
         match (request, present) {
+            _ if self.is_evicted(stream) => {}
             (WatchRequest::Create(create), Some(present)) => {
                 match (
                     self.create(now, stream, &create, present, reader),
@@ -103,7 +128,7 @@ impl Hub {
             }
             (WatchRequest::Create(_), None) => self.refuse(replica, stream, Error::NoPrimary),
             (WatchRequest::Cancel(id), _) => {
-                let (revision, state) = (present.unwrap_or(self.feed.complete()), &mut self.streams[stream.0]);
+                let (revision, state) = (present.unwrap_or(self.served), &mut self.streams[stream.0]);
                 if let Some(&watcher) = state.watchers.get(&id) {
                     self.end(watcher, revision, Notice::Canceled);
                 } else if state.overtaken.remove(&id) {
@@ -118,7 +143,7 @@ impl Hub {
     /// Answers a create with a refusal.
     pub fn refuse(&mut self, replica: &impl Replica, stream: StreamId, error: Error) {
         let error = if self.is_flooded(stream) { Error::TooManyRequests } else { error };
-        let revision = replica.present().unwrap_or(self.feed.complete());
+        let revision = replica.present().unwrap_or(self.served);
         let outbox = self.streams[stream.0].outbox_to_fill(stream, &mut self.ready);
         outbox.push_notice(WatchId::NONE, revision, Notice::Refused(error), 1);
     }
@@ -128,30 +153,43 @@ impl Hub {
     pub fn pump(&mut self, replica: &impl Replica, now: Moment, ready: &mut Vec<StreamId>) -> bool {
         let more = replica.present().is_some_and(|present| {
             let Some(permitted) = self.permitted_through(replica, present) else { return true };
-            self.serve_live(replica, permitted);
+            let has_parcels = self.serve_live(replica, permitted);
             self.serve_scheduled(replica, permitted);
             let timers_due = self.fire_timers(now);
-            timers_due || self.has_work() || self.feed.complete() < present
+            timers_due || has_parcels || self.has_work() || self.awaits_move_that_came()
         });
+        self.evict_stalled(now);
+        // Last, since it must follow every use of the matcher's lock.
+        let more = more | self.release() | self.matcher.is_due(replica);
         ready.extend(self.ready.drain(..).filter(|stream| self.streams.contains(stream.0)));
         more
     }
 
     /// True if a pump has work even though no key changed, as it may once [`Hub::next`] has made room.
     pub fn has_work(&self) -> bool {
-        !self.scheduled.is_empty() || self.permissions.is_review_due()
+        !self.scheduled.is_empty() || self.may_feed_starved() || self.permissions.is_review_due()
     }
 
     /// The stream's next response. While they are not taken, its watches fall behind and cost no more memory.
-    pub fn next(&mut self, stream: StreamId) -> Option<WatchResponse<Rc<SharedEvent>>> {
+    pub fn next(&mut self, stream: StreamId) -> Option<WatchResponse<Events>> {
         let response = self.streams[stream.0].outbox.pop(self.limits.fragment_bytes)?;
+        self.streams[stream.0].has_moved = true;
         self.schedule(stream);
         Some(response)
     }
 
-    /// The revision up to which the live watchers have been served. `None` if there is no watcher.
-    pub fn cursor(&self) -> Option<Revision> {
-        (!self.watchers.is_empty()).then(|| self.feed.complete())
+    /// Has [`Hub::next`] give `response` again. A taker that sends it in parts keeps nothing in between, so that
+    /// evicting the stream frees all that it holds.
+    pub fn put_back(&mut self, stream: StreamId, response: WatchResponse<Events>) {
+        self.streams[stream.0].outbox.put_back(response);
+    }
+
+    /// If a progress request waits, asks to be woken when the matcher moves. True if it already has.
+    fn awaits_move_that_came(&self) -> bool {
+        !self.awaiting_feed.is_empty() && {
+            self.matcher.wake_on_move(self.core);
+            self.matcher.cursor().is_some_and(|cursor| cursor > self.served)
+        }
     }
 
     pub fn watcher_count(&self) -> usize {
@@ -162,18 +200,10 @@ impl Hub {
         self.watchers.len() - self.live_count
     }
 
-    /// The memory of the events that wait in streams.
-    pub fn buffered_bytes(&self) -> usize {
-        self.meter.get()
-    }
-
-    /// True if the outbox holds less than `bytes_max`, and the hub as a whole is within its limit.
-    pub(super) fn has_room(&self, outbox: &ResponseQueue, bytes_max: usize) -> bool {
-        outbox.is_empty() || outbox.size_bytes() < bytes_max && self.meter.get() < self.limits.hub_buffer_bytes_max
-    }
-
     fn is_flooded(&self, stream: StreamId) -> bool {
-        self.streams[stream.0].outbox.notice_count() / 2 >= self.limits.watches_per_stream_max
+        let unread = self.streams[stream.0].outbox.notice_count();
+        unread / 2 >= self.limits.watches_per_stream_max
+            || unread >= SHORT_NOTICES_MAX && self.account.is_short(Class::Events)
     }
 
     fn create(
@@ -185,7 +215,6 @@ impl Hub {
         reader: &Caller,
     ) -> Result<WatcherKey, Error> {
         let interest = Interest::new(create);
-        let watch_bytes = self.watch_bytes + watch_bytes(&interest.span);
         let flooded = self.is_flooded(id);
         let stream = &mut self.streams[id.0];
         if create.start_revision.0 < 0 {
@@ -194,18 +223,17 @@ impl Hub {
             return Err(Error::WatchRangeEmpty);
         } else if create.id.0 != 0 && stream.watchers.contains_key(&create.id) {
             return Err(Error::DuplicateWatchId);
-        } else if flooded
-            || stream.watchers.len() >= self.limits.watches_per_stream_max
-            || watch_bytes > self.limits.hub_watch_bytes_max
-        {
+        } else if flooded || stream.watchers.len() >= self.limits.watches_per_stream_max {
             return Err(Error::TooManyRequests);
         }
-        self.watch_bytes = watch_bytes;
+        self.reservation.try_grow(watch_bytes(&interest.span))?;
 
+        let group = self.join(interest, present);
+        let stream = &mut self.streams[id.0];
         let watcher = Watcher {
             stream: id,
             id: if create.id.0 == 0 { stream.unused_id() } else { create.id },
-            group: self.audience.join(interest, &mut self.rng),
+            group,
             reader: self.permissions.hold(reader),
             start_revision: create.start_revision,
             next: if create.start_revision.0 == 0 { present.next() } else { create.start_revision },
@@ -225,7 +253,12 @@ impl Hub {
         if create.progress_notify {
             self.notify_on_timer(key, now);
         }
-        self.admit(key, present);
+        // Only a pass over history tells whether that is compacted.
+        if self.watchers[key].next <= present {
+            self.lag(key)
+        } else {
+            self.admit(key)
+        }
         Ok(key)
     }
 
@@ -235,7 +268,7 @@ impl Hub {
         self.streams[watcher.stream.0].notify(&watcher, revision, notice, &mut self.ready);
     }
 
-    fn remove(&mut self, key: WatcherKey) -> Watcher {
+    pub(super) fn remove(&mut self, key: WatcherKey) -> Watcher {
         self.unseat(key);
         let watcher = self.watchers.remove(key);
         let stream = &mut self.streams[watcher.stream.0];
@@ -243,8 +276,8 @@ impl Hub {
         stream.future_starts.remove(&(watcher.start_revision, key));
         stream.notified.remove(&key);
         stream.remove_lagging(watcher.cohort(), key);
-        self.watch_bytes -= watch_bytes(&self.audience.groups[watcher.group].interest.span);
-        self.audience.leave(watcher.group);
+        self.reservation.set(self.reservation.bytes() - watch_bytes(&self.groups[&watcher.group].interest.span));
+        self.leave(watcher.group);
         watcher
     }
 }

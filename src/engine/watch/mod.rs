@@ -1,8 +1,9 @@
-//! Watches. Each core has one [`Hub`], which pulls events from the partitions' histories: writers never wait for it.
+//! Watches. Events are pulled from the partitions' histories, so writers never wait for a watcher.
 //!
-//! A watcher is either *live*, and served by the hub's one pass over new changes, or *lagging*, and served by a pass
-//! of its own whenever its stream has room. Watchers that want the same events form a group, which is matched once
-//! and shares each batch of events.
+//! A node has one [`Matcher`], which reads each new change once and finds who wants it. Each core has a [`Hub`], with
+//! the streams of its connections. A watcher is either *live*, and gets what the matcher posts to its hub, or
+//! *lagging*, and served by a pass of its own whenever its stream has room. Watchers that want the same events form a
+//! group, which is matched once and shares each batch of events.
 
 mod access;
 mod audience;
@@ -12,16 +13,19 @@ mod feed;
 mod hub;
 mod intervals;
 mod live;
+mod matcher;
 mod progress;
 mod queue;
+mod release;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-pub use event::{Encoding, SharedEvent};
+pub use event::{Encoding, Events, SharedEvent};
 pub use hub::Hub;
+pub use matcher::Matcher;
 pub use stream::StreamId;
 
 #[derive(Clone, Debug)]
@@ -33,14 +37,11 @@ pub struct WatchLimits {
     pub fragment_bytes: usize,
     /// Once a stream has this much waiting to be taken, its watches lag instead of queueing more.
     pub stream_buffer_bytes_max: usize,
-    /// Once all of the hub's streams together have this much waiting, each may queue only one batch.
-    pub hub_buffer_bytes_max: usize,
+    /// While memory is short, a stream that has something waiting and takes nothing for this long is evicted.
+    pub eviction_interval: Duration,
     /// Creating more is refused with `TooManyRequests`, as is creating any while twice as many answers are unread.
     pub watches_per_stream_max: usize,
-    /// The memory for all of the hub's watches, each counted as 512 bytes and its span. Past it, creating one is
-    /// refused with `TooManyRequests`.
-    pub hub_watch_bytes_max: usize,
-    /// The work of one step, in changes read or matched. A KiB of an event's content counts as one more.
+    /// The work of one step, in changes read or matched, or in watchers served or freed. A KiB of an event's content counts as one more.
     pub step_work: usize,
 }
 
@@ -50,9 +51,8 @@ impl Default for WatchLimits {
             progress_interval: Duration::from_secs(600),
             fragment_bytes: 2 << 20,
             stream_buffer_bytes_max: 16 << 20,
-            hub_buffer_bytes_max: 256 << 20,
+            eviction_interval: Duration::from_secs(1),
             watches_per_stream_max: 500_000,
-            hub_watch_bytes_max: 512 << 20,
             step_work: 2048,
         }
     }
@@ -65,7 +65,7 @@ impl WatchLimits {
             progress_interval: Duration::from_millis(200),
             fragment_bytes: 1000,
             stream_buffer_bytes_max: 4000,
-            hub_buffer_bytes_max: 10_000,
+            eviction_interval: Duration::from_millis(20),
             step_work: 8,
             ..Self::default()
         }

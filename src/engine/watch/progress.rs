@@ -1,4 +1,4 @@
-//! Progress notices, on request and on a timer. Each states the revision that the feed has completed, and is queued
+//! Progress notices, on request and on a timer. Each states the revision that the hub has served, and is queued
 //! only for live watchers, behind their events: so every event up to that revision comes before it.
 
 use super::audience::WatcherKey;
@@ -21,8 +21,8 @@ impl Hub {
 
     /// The stream has requests, and none of its watchers lags.
     pub(super) fn answer_progress(&mut self, id: StreamId) {
-        let (stream, served) = (&mut self.streams[id.0], self.feed.complete());
-        if served < stream.progress_revision_min {
+        let (stream, served) = (&mut self.streams[id.0], self.served);
+        if served < stream.progress_revision_min && !stream.watchers.is_empty() {
             self.awaiting_feed.insert(id);
             return;
         }
@@ -60,22 +60,26 @@ impl Hub {
             if work > self.limits.step_work {
                 return true;
             }
-            self.timers.pop_first();
-            self.streams[id.0].notify_at = None;
-            let notified = std::mem::take(&mut self.streams[id.0].notified);
-            if !notified.is_empty() {
-                let has_room = self.has_room(&self.streams[id.0].outbox, self.limits.stream_buffer_bytes_max);
-                notified.iter().for_each(|&key| self.notify_if_quiet(key, has_room));
-                self.set_timer(id, now);
+            let stream = &mut self.streams[id.0];
+            let has_room = stream.outbox.has_room(self.limits.stream_buffer_bytes_max);
+            let mut keys = stream.notified.range(stream.notify_from..).copied();
+            let (due, rest): (Vec<_>, _) = (keys.by_ref().take(self.limits.step_work).collect(), keys.next());
+            stream.notify_from = rest.unwrap_or(0);
+            due.iter().for_each(|&key| self.notify_if_quiet(key, has_room));
+            work += 1 + due.len();
+            if rest.is_none() {
+                self.timers.pop_first();
+                self.streams[id.0].notify_at = None;
+                if !self.streams[id.0].notified.is_empty() {
+                    self.set_timer(id, now);
+                }
             }
-            work += 1 + notified.len();
-            self.streams[id.0].notified = notified;
         }
         false
     }
 
     fn notify_if_quiet(&mut self, key: WatcherKey, has_room: bool) {
-        let (watcher, served) = (&mut self.watchers[key], self.feed.complete());
+        let (watcher, served) = (&mut self.watchers[key], self.served);
         let up_to_date = watcher.seat.is_some() && watcher.start_revision <= served && watcher.next <= served.next();
         if std::mem::replace(&mut watcher.quiet, true) && up_to_date && has_room {
             self.streams[watcher.stream.0].notify(watcher, served, Notice::Progress, &mut self.ready);

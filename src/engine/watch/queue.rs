@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use super::event::{Batch, SharedEvent};
+use super::event::{Batch, Events, SharedEvent};
 use crate::api::{Revision, WatchId, WatchNotice, WatchResponse};
+use crate::engine::account::{Account, Class, Reservation};
 
-pub type Notice = WatchNotice<Rc<SharedEvent>>;
-pub type Response = WatchResponse<Rc<SharedEvent>>;
+pub type Notice = WatchNotice<Events>;
+pub type Response = WatchResponse<Events>;
 
 /// A batch, from one of its events on, for one watch.
 pub struct Delivery {
@@ -25,28 +27,46 @@ enum Queued {
     Notice(Response, u64),
 }
 
-#[derive(Default)]
 pub struct ResponseQueue {
+    /// A response that its taker has sent only a part of.
+    unfinished: Option<Response>,
     queue: VecDeque<Queued>,
+    /// For the entries beyond the spare ones. Each batch has its own.
+    reservation: Reservation,
     /// A run of deliveries of one batch counts it once.
     batch_bytes: usize,
     notice_count: usize,
 }
 
 /// An emptied queue keeps room for at most this many entries.
-const SPARE_ENTRIES_MAX: usize = 4096;
+const SPARE_ENTRIES_MAX: usize = 16;
 
 fn delivers(queued: Option<&Queued>, batch: &Rc<Batch>) -> bool {
     matches!(queued, Some(Queued::Events(delivery)) if Rc::ptr_eq(&delivery.batch, batch))
 }
 
 impl ResponseQueue {
-    pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+    pub fn new(account: &Arc<Account>) -> Self {
+        let reservation = account.open(Class::Events);
+        Self { unfinished: None, queue: VecDeque::new(), reservation, batch_bytes: 0, notice_count: 0 }
     }
 
-    pub fn size_bytes(&self) -> usize {
-        self.batch_bytes + self.queue.len() * size_of::<Queued>()
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.unfinished.is_none()
+    }
+
+    /// True if it is empty, or else holds less than `bytes_max` and memory is not short.
+    pub fn has_room(&self, bytes_max: usize) -> bool {
+        let size_bytes = self.batch_bytes + self.queue.len() * size_of::<Queued>();
+        self.is_empty() || size_bytes < bytes_max && !self.reservation.is_short()
+    }
+
+    fn settle(&mut self) {
+        self.reservation.set(self.queue.capacity().saturating_sub(SPARE_ENTRIES_MAX) * size_of::<Queued>());
+    }
+
+    pub fn put_back(&mut self, response: Response) {
+        self.unfinished = Some(response);
     }
 
     pub fn notice_count(&self) -> usize {
@@ -62,6 +82,7 @@ impl ResponseQueue {
             self.batch_bytes += delivery.batch.size_bytes;
         }
         self.queue.push_back(Queued::Events(delivery));
+        self.settle();
     }
 
     /// Equal refusals in a row take one entry, so a client that sends and never reads costs no more memory.
@@ -75,9 +96,13 @@ impl ResponseQueue {
         }
         self.queue.push_back(Queued::Notice(Response { id, revision, notice }, times));
         self.notice_count += 1;
+        self.settle();
     }
 
     pub fn pop(&mut self, response_bytes: usize) -> Option<Response> {
+        if self.unfinished.is_some() {
+            return self.unfinished.take();
+        }
         let (response, is_last) = match self.queue.front_mut()? {
             Queued::Events(delivery) => {
                 (delivery.take_response(response_bytes), delivery.first == delivery.batch.events.len())
@@ -95,6 +120,7 @@ impl ResponseQueue {
             }
             if self.queue.is_empty() {
                 self.queue.shrink_to(SPARE_ENTRIES_MAX);
+                self.settle();
             }
         }
         Some(response)
@@ -109,16 +135,17 @@ impl Delivery {
         } else {
             cut(rest, response_bytes, self.may_fragment)
         };
+        let events = Events { batch: self.batch.clone(), range: self.first..self.first + length };
         self.first += length;
         let revision = self.header_revision.max(rest[length - 1].revision());
-        Response { id: self.id, revision, notice: Notice::Events { events: rest[..length].to_vec(), fragment } }
+        Response { id: self.id, revision, notice: Notice::Events { events, fragment } }
     }
 }
 
 /// How many of `events` go in the next response, and whether that splits a revision.
-fn cut(events: &[Rc<SharedEvent>], response_bytes: usize, may_fragment: bool) -> (usize, bool) {
+fn cut(events: &[Arc<SharedEvent>], response_bytes: usize, may_fragment: bool) -> (usize, bool) {
     let mut bytes = 0;
-    let fits = |event: &&Rc<SharedEvent>| {
+    let fits = |event: &&Arc<SharedEvent>| {
         bytes += event.size_bytes();
         bytes <= response_bytes
     };

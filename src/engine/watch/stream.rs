@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::audience::{GroupKey, WatcherKey};
-use super::event::{Batch, SharedEvent};
+use super::event::{Batch, Gathered};
 use super::feed::Feed;
 use super::queue::{Delivery, Notice, ResponseQueue};
 use crate::api::{Revision, WatchId};
+use crate::engine::account::{Account, Class, Reservation};
 use crate::engine::types::{Caller, Moment};
 
 /// A stream of one hub. Once it is closed, its id may be given to another.
@@ -21,7 +23,7 @@ pub struct Watcher {
     pub reader: Rc<Caller>,
     /// As the client gave it.
     pub start_revision: Revision,
-    /// No event below it is owed. A live watcher is also owed none that the hub's feed has completed.
+    /// No event below it is owed. A live watcher is also owed none that the hub has served.
     pub next: Revision,
     /// Its index in its group's `live`, or `None` while it lags.
     pub seat: Option<usize>,
@@ -47,11 +49,23 @@ impl Watcher {
 pub struct Pass {
     pub cohort: Cohort,
     pub feed: Feed,
-    pub gathered: Vec<Rc<SharedEvent>>,
+    pub gathered: Gathered,
+    pub reservation: Reservation,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Open,
+    /// Its watchers are being freed. It stays until its client closes it.
+    Evicted,
+    /// Its watchers are being freed, and then it goes.
+    Closed,
+}
+
 pub struct Stream {
+    pub phase: Phase,
+    /// Since the last sweep for stalled streams, something has been taken, or has come to an empty outbox.
+    pub has_moved: bool,
     pub watchers: BTreeMap<WatchId, WatcherKey>,
     /// Watches that the server has ended. etcd's clients still cancel those, and some wait for the answer.
     pub overtaken: BTreeSet<WatchId>,
@@ -67,23 +81,66 @@ pub struct Stream {
     /// The watchers that asked for progress notices on a timer, and when that fires.
     pub notified: BTreeSet<WatcherKey>,
     pub notify_at: Option<Moment>,
+    /// The first of those that the timer has yet to reach, while it is due.
+    pub notify_from: WatcherKey,
     pub progress_requests: u64,
     /// The least that a requested notice may state: the revision when it was asked for, and whatever the client has
     /// been shown, or a client that resumed from the notice would get events twice.
     pub progress_revision_min: Revision,
 }
 
+impl Pass {
+    pub fn new(cohort: Cohort, account: &Arc<Account>) -> Self {
+        let feed = Feed::after(cohort.next.previous());
+        Self { cohort, feed, gathered: Gathered::default(), reservation: account.open(Class::Events) }
+    }
+}
+
 impl Stream {
+    pub fn new(account: &Arc<Account>) -> Self {
+        Self {
+            phase: Phase::Open,
+            has_moved: false,
+            watchers: BTreeMap::new(),
+            overtaken: BTreeSet::new(),
+            next_id: WatchId(0),
+            outbox: ResponseQueue::new(account),
+            lagging: BTreeMap::new(),
+            pass: None,
+            scheduled: false,
+            future_starts: BTreeSet::new(),
+            notified: BTreeSet::new(),
+            notify_at: None,
+            notify_from: 0,
+            progress_requests: 0,
+            progress_revision_min: Revision(0),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    /// Takes up to `count_max` watchers out of a cohort. The others stay behind, for a pass of their own.
+    pub fn take_lagging(&mut self, cohort: Cohort, count_max: usize) -> Vec<WatcherKey> {
+        let members = self.lagging.get(&cohort).into_iter().flatten().take(count_max).copied().collect::<Vec<_>>();
+        members.iter().for_each(|&key| self.remove_lagging(cohort, key));
+        members
+    }
+
     /// `ready` lists the streams whose outbox has stopped being empty.
     pub fn outbox_to_fill(&mut self, id: StreamId, ready: &mut Vec<StreamId>) -> &mut ResponseQueue {
         if self.outbox.is_empty() {
+            self.has_moved = true;
             ready.push(id);
         }
         &mut self.outbox
     }
 
     pub fn notify(&mut self, watcher: &Watcher, revision: Revision, notice: Notice, ready: &mut Vec<StreamId>) {
-        self.outbox_to_fill(watcher.stream, ready).push_notice(watcher.id, revision, notice, 1);
+        if self.is_open() {
+            self.outbox_to_fill(watcher.stream, ready).push_notice(watcher.id, revision, notice, 1);
+        }
     }
 
     pub fn deliver(

@@ -10,10 +10,11 @@ use futures::stream::{self, LocalBoxStream, StreamExt};
 use super::STALL_TIMEOUT;
 use super::framing::Deframer;
 use super::status::{Code, Status};
+use crate::engine::account::{Class, Reservation};
 use crate::serve::Service;
 
-/// An unfinished message is charged to the node's budget whenever it has grown by this much.
-const BUDGET_STEP_BYTES: usize = 1 << 10;
+/// An unfinished message has its reservation grown whenever it has grown by this much.
+const RESERVED_STEP_BYTES: usize = 1 << 10;
 
 /// How far a message may exceed the limit on requests and still be read, to be refused in etcd's words.
 const MESSAGE_SLACK_BYTES: usize = 512 << 10;
@@ -68,14 +69,14 @@ async fn next_message(
 ) -> Result<Option<Bytes>, Status> {
     // A stream may be silent between messages, so the clock starts with a message's first byte.
     let mut deadline = pin!(async { service.sleep(STALL_TIMEOUT).await });
-    let (mut permits, mut charged_bytes) = (Vec::new(), 0);
+    let mut reservation: Option<Reservation> = None;
     loop {
         if let Some(message) = splitter.next_message()? {
-            return Ok(Some(if permits.is_empty() { message } else { charged(message, permits) }));
+            return Ok(Some(if reservation.is_none() { message } else { charged(message, reservation) }));
         }
-        if splitter.held_bytes() >= charged_bytes + BUDGET_STEP_BYTES {
-            permits.push(service.reserve_request(splitter.held_bytes() - charged_bytes)?);
-            charged_bytes = splitter.held_bytes();
+        let grown_bytes = splitter.held_bytes().saturating_sub(reservation.as_ref().map_or(0, Reservation::bytes));
+        if grown_bytes >= RESERVED_STEP_BYTES {
+            reservation.get_or_insert_with(|| service.account().open(Class::Requests)).try_grow(grown_bytes)?;
         }
         let data = match splitter.held_bytes() {
             0 => body.next().await,
@@ -86,18 +87,18 @@ async fn next_message(
     }
 }
 
-/// Keeps `permits` for as long as any part of `message` lives: a request's keys and values are slices of it.
-pub fn charged(message: Bytes, permits: impl Send + 'static) -> Bytes {
+/// Keeps `reservation` for as long as any part of `message` lives: a request's keys and values are slices of it.
+pub fn charged(message: Bytes, reservation: impl Send + 'static) -> Bytes {
     struct Charged<P> {
         message: Bytes,
-        _permits: P,
+        _reservation: P,
     }
     impl<P> AsRef<[u8]> for Charged<P> {
         fn as_ref(&self) -> &[u8] {
             &self.message
         }
     }
-    Bytes::from_owner(Charged { message, _permits: permits })
+    Bytes::from_owner(Charged { message, _reservation: reservation })
 }
 
 /// The result of `work`, or `None` if `deadline` comes first.

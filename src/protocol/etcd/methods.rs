@@ -12,13 +12,15 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 
 use super::call::{Metadata, Session};
 use super::inbound::{Requests, STALLED, unless_stalled};
-use super::outbound::{Chunk, Replies};
+use super::outbound::{Chunk, MESSAGE_BYTES_MAX, Replies};
 use super::services::{Answer, auth, cluster, election, health, kv, lease, lock, maintenance, watch};
 use super::status::{Code, Status};
-use crate::api::{Error, Op, Range, Reply, Request};
+use crate::api::{Error, Op, Outcome, Range, Request};
+use crate::engine::account::Reservation;
 use crate::engine::node::Call;
 use crate::metrics::GrpcCall;
-use crate::serve::{Service, Shared, is_bulky};
+use crate::serve::replies::ReplyLimits;
+use crate::serve::{Encoder, Pipeline, Service, Shared};
 
 /// A method that is exactly one request to the store.
 #[derive(Clone, Copy)]
@@ -38,11 +40,20 @@ impl Translation {
         }
         if is_large && !request.is_read_only() { Err(Error::RequestTooLarge.into()) } else { Ok(request) }
     }
+}
 
-    pub fn answer(self, shared: &Shared, reply: Reply) -> Result<Chunk, Status> {
-        (self.encode)(Answer { shared, reply })
+impl Encoder for Translation {
+    type Encoded = Result<Chunk, Status>;
+    const LIMITS: ReplyLimits = ReplyLimits { reply_bytes_max: MESSAGE_BYTES_MAX, ..ReplyLimits::DEFAULT };
+
+    fn encode(self, shared: &Shared, outcome: Outcome, reservation: Option<Reservation>) -> Self::Encoded {
+        Ok((self.encode)(Answer { shared, reply: outcome? })?.holding(reservation))
     }
 }
+
+pub trait ChunkEncoder: Encoder<Encoded = Result<Chunk, Status>> + Copy {}
+
+impl<E: Encoder<Encoded = Result<Chunk, Status>> + Copy> ChunkEncoder for E {}
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -185,12 +196,19 @@ impl Method {
         if is_refused { Err(Error::NotForLearner.into()) } else { Ok(()) }
     }
 
-    /// Runs one call, on the terms of its metadata. Dropping the replies cancels it.
-    pub fn open(&self, service: &Rc<Service>, metadata: Metadata, requests: Requests) -> Replies {
+    /// Runs one call, on the terms of its metadata. Dropping the replies cancels it. The reply of a direct
+    /// method is encoded by what `encoder_of` makes of its translation.
+    pub fn open<E: ChunkEncoder>(
+        &self,
+        service: &Rc<Service>,
+        metadata: Metadata,
+        requests: Requests,
+        encoder_of: impl FnOnce(Translation) -> E,
+    ) -> Replies {
         let mut tally = Some(self.count_start(service, &metadata));
         let mut interruption = self.interruption(service, &metadata).boxed_local();
         let mut replies = match self.admit(service).and_then(|()| metadata.admit(service)) {
-            Ok(()) => self.handler.run(Session::begin(Rc::clone(service), metadata.caller), requests),
+            Ok(()) => self.handler.run(Session::begin(Rc::clone(service), metadata.caller), requests, encoder_of),
             Err(refusal) => stream::iter([Err(refusal)]).boxed_local(),
         };
         let streams_replies = self.streams_replies();
@@ -229,20 +247,21 @@ impl Method {
 }
 
 impl Handler {
-    fn run(self, session: Session, requests: Requests) -> Replies {
+    fn run<E: ChunkEncoder>(
+        self,
+        session: Session,
+        requests: Requests,
+        encoder_of: impl FnOnce(Translation) -> E,
+    ) -> Replies {
         match self {
-            Self::Direct(translation) => stream::once(async move {
-                let request = translation.decode(&session.service, only_message(&session, requests).await?)?;
-                let call = Call { request, caller: session.caller, once: None };
-                let (outcome, claim) = session.service.call_claiming(call).await;
-                let reply = outcome?;
-                if is_bulky(&reply) {
-                    session.service.encode_off_core(claim, move |shared| translation.answer(shared, reply)).await
-                } else {
-                    translation.answer(session.service.shared(), reply)
-                }
-            })
-            .boxed_local(),
+            Self::Direct(translation) => {
+                let encoder = encoder_of(translation);
+                let reply = async move {
+                    let request = translation.decode(&session.service, only_message(&session, requests).await?)?;
+                    Pipeline::call(session.service, Call { request, caller: session.caller, once: None }, encoder).await
+                };
+                stream::once(reply).boxed_local()
+            }
             Self::Unary(run) => {
                 stream::once(async move { run(session.clone(), only_message(&session, requests).await?).await })
                     .boxed_local()

@@ -15,6 +15,7 @@ pub(super) mod services;
 pub(super) mod status;
 #[cfg(test)]
 mod tests;
+pub(super) mod watch_writer;
 
 /// The most that a request's headers may take in HTTP/2.
 pub(super) const HEADER_BYTES_MAX: usize = 16 << 10;

@@ -1,30 +1,32 @@
 //! Encoding replies. Those that carry keys are written straight from the store's memory into the bytes that leave.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
 use futures::stream::{self, LocalBoxStream, Stream, StreamExt};
+use prost::encoding::{encode_varint, encoded_len_varint};
 
 use super::framing::{PREFIX_BYTES, put_prefix};
 use super::status::Status;
 use crate::api::{Error, Header};
-use crate::serve::{Permit, Shared};
-
-/// A reply above this size counts against the node's budget.
-const UNBUDGETED_BYTES_MAX: usize = 16 << 10;
+use crate::engine::account::{Account, Class, Reservation};
+use crate::serve::replies::{ReplyLimits, reserve_reply};
 
 /// HTTP/2's largest window, and the most that gRPC clients accept.
-const MESSAGE_BYTES_MAX: usize = i32::MAX as usize - (1 << 20);
+pub const MESSAGE_BYTES_MAX: usize = i32::MAX as usize - (1 << 20);
 
 /// A stream's ready messages travel together until they reach this size.
-const BATCH_BYTES: usize = 64 << 10;
+pub const BATCH_BYTES: usize = 64 << 10;
+/// Or this size, which the stream's own reservation covers, if the node can't spare more.
+const BATCH_BYTES_MIN: usize = 2 << 10;
 
 /// Bytes on their way to a client. From a method they are whole messages, each with its gRPC prefix.
 #[derive(Default)]
 pub struct Chunk {
     bytes: Vec<u8>,
     written: usize,
-    permit: Option<Permit>,
+    reservation: Option<Reservation>,
 }
 
 /// What a method answers. An error is the last item.
@@ -39,27 +41,60 @@ impl Chunk {
         bytes.into()
     }
 
-    /// A message of any size. Past the node's budget it is refused if `may_refuse`.
-    pub fn budgeted(shared: &Shared, message: &impl Fields, may_refuse: bool) -> Result<Self, Status> {
-        let length = checked_length(message)?;
-        let permit = match (length > UNBUDGETED_BYTES_MAX).then(|| shared.reserve_reply(length)).transpose() {
-            Err(error) if may_refuse => return Err(error.into()),
-            reserved => reserved.ok().flatten(),
-        };
+    /// A message of any size, for which the caller has found room.
+    pub fn whole(message: &impl Fields) -> Result<Self, Status> {
         let mut bytes = Vec::new();
-        append(message, length, &mut bytes);
-        Ok(Self { bytes, written: 0, permit })
+        append(message, checked_length(message.length())?, &mut bytes);
+        Ok(bytes.into())
     }
 
-    /// What is left to write that no budget counts.
-    pub fn unbudgeted_bytes(&self) -> usize {
-        if self.permit.is_some() { 0 } else { self.remaining() }
+    /// A read's message of any size. It is refused if the node has no room for it.
+    pub fn reserving(account: &Arc<Account>, message: &impl Fields) -> Result<Self, Status> {
+        let length = message.length();
+        let is_large = length > ReplyLimits::DEFAULT.small_bytes_max;
+        let reservation = is_large.then(|| reserve_reply(account, length)).transpose()?;
+        Ok(Self::whole(message)?.holding(reservation))
     }
 
-    /// Replaces the bytes by another form of them, under the same share of the budget.
-    pub fn transcode<E>(mut self, convert: impl FnOnce(Vec<u8>) -> Result<Vec<u8>, E>) -> Result<Self, E> {
-        self.bytes = convert(self.bytes)?;
-        Ok(self)
+    /// Cuts the reservation to the chunk's size, and keeps it until the chunk has been written.
+    pub fn holding(mut self, reservation: Option<Reservation>) -> Self {
+        self.reservation = reservation;
+        self.reservation.iter_mut().for_each(|reservation| reservation.set(self.bytes.len()));
+        self
+    }
+
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
+    /// How many more bytes a stream's chunk may take. It grows for `wanted` more, up to `bytes_max` in all, if the node
+    /// can spare that: a client may leave it unread for ever.
+    #[inline]
+    pub fn make_room(&mut self, account: &Arc<Account>, wanted: usize, bytes_max: usize) -> usize {
+        let allowed_bytes = |chunk: &Self| chunk.reservation.as_ref().map_or(BATCH_BYTES_MIN, Reservation::bytes);
+        let needed_bytes = bytes_max.min(self.bytes.len() + wanted);
+        if needed_bytes > allowed_bytes(self) && account.can_spare(Class::Events, needed_bytes) {
+            self.reservation.get_or_insert_with(|| account.open(Class::Events)).set(needed_bytes.max(BATCH_BYTES));
+        }
+        let room = allowed_bytes(self).saturating_sub(self.bytes.len());
+        self.bytes.reserve(room.min(wanted));
+        room
+    }
+
+    /// True if a stream's chunk may take another small message.
+    #[inline]
+    pub fn has_room(&mut self, account: &Arc<Account>) -> bool {
+        self.make_room(account, 1, BATCH_BYTES) > 0
+    }
+
+    /// What is left to write that no reservation of its own counts.
+    pub fn unreserved_bytes(&self) -> usize {
+        if self.reservation.is_some() { 0 } else { self.remaining() }
+    }
+
+    /// Replaces the bytes by another form of them, under the same reservation.
+    pub fn transcode<E>(self, convert: impl FnOnce(Vec<u8>) -> Result<Vec<u8>, E>) -> Result<Self, E> {
+        Ok(Self::from(convert(self.bytes)?).holding(self.reservation))
     }
 }
 
@@ -86,29 +121,34 @@ impl Buf for Chunk {
 
 /// Encodes the messages that are ready into one chunk, so that they share a frame and a write. Nothing is taken from
 /// `messages` until the client has room for another chunk.
-pub fn batched<M: Fields>(messages: impl Stream<Item = Result<M, Status>> + 'static) -> Replies {
+pub fn batched<M: Fields>(account: Arc<Account>, messages: impl Stream<Item = Result<M, Status>> + 'static) -> Replies {
     let mut messages = Box::pin(messages.fuse());
     let mut failure = None;
     let next_chunk = move |context: &mut Context<'_>| {
-        let mut bytes = Vec::new();
-        while failure.is_none() && bytes.len() < BATCH_BYTES {
+        let mut chunk = Chunk::default();
+        while failure.is_none() && chunk.has_room(&account) {
             let message = match messages.poll_next_unpin(context) {
                 Poll::Ready(Some(message)) => message,
-                _ if !bytes.is_empty() => break,
+                _ if chunk.has_remaining() => break,
                 idle => return Poll::Ready(ready!(idle).and(None)),
             };
-            match message.and_then(|message| Ok((checked_length(&message)?, message))) {
-                Ok((length, message)) => append(&message, length, &mut bytes),
+            match message.and_then(|message| Ok((checked_length(message.length())?, message))) {
+                Ok((length, _))
+                    if length > BATCH_BYTES_MIN && chunk.make_room(&account, length, usize::MAX) < length =>
+                {
+                    failure = Some(Error::TooManyRequests.into());
+                }
+                Ok((length, message)) => append(&message, length, &mut chunk.bytes),
                 Err(status) => failure = Some(status),
             }
         }
-        Poll::Ready(if bytes.is_empty() { failure.take().map(Err) } else { Some(Ok(bytes.into())) })
+        Poll::Ready(if chunk.has_remaining() { Some(Ok(chunk)) } else { failure.take().map(Err) })
     };
     stream::poll_fn(next_chunk).boxed_local()
 }
 
-fn checked_length(message: &impl Fields) -> Result<usize, Status> {
-    Some(message.length()).filter(|&length| length <= MESSAGE_BYTES_MAX).ok_or_else(|| Error::ResponseTooLarge.into())
+pub fn checked_length(length: usize) -> Result<usize, Status> {
+    Some(length).filter(|&length| length <= MESSAGE_BYTES_MAX).ok_or_else(|| Error::ResponseTooLarge.into())
 }
 
 fn append(message: &impl Fields, length: usize, bytes: &mut Vec<u8>) {
@@ -179,7 +219,7 @@ struct Counter(usize);
 
 impl Writer for Counter {
     fn varint(&mut self, value: u64) {
-        self.0 += (value | 1).ilog2() as usize / 7 + 1;
+        self.0 += encoded_len_varint(value);
     }
 
     fn raw(&mut self, bytes: &[u8]) {
@@ -192,12 +232,8 @@ impl Writer for Counter {
 }
 
 impl Writer for Vec<u8> {
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.push(value as u8);
+    fn varint(&mut self, value: u64) {
+        encode_varint(value, self);
     }
 
     fn raw(&mut self, bytes: &[u8]) {

@@ -18,6 +18,7 @@ use super::outbound::batched;
 use super::proto;
 use super::status::Status;
 use crate::api::{Error, LeaseId};
+use crate::engine::account::Account;
 use crate::engine::types::Caller;
 use crate::testing::fuzzing::{pieces, random_bytes};
 
@@ -51,7 +52,8 @@ fn a_message_past_the_limit_is_refused_by_its_prefix() {
 #[test]
 fn ready_messages_share_a_chunk_and_a_failure_follows_them() {
     let failure = Status::from(Error::Stopped);
-    let mut replies = batched(stream::iter([Ok(LeaseId(1)), Ok(LeaseId(2)), Err(failure.clone()), Ok(LeaseId(3))]));
+    let mut replies =
+        batched(Account::new(0), stream::iter([Ok(LeaseId(1)), Ok(LeaseId(2)), Err(failure.clone()), Ok(LeaseId(3))]));
     let mut next = || replies.next().now_or_never().flatten().unwrap().map(|chunk| chunk.chunk().to_vec());
     assert_eq!(next(), Ok(vec![0, 0, 0, 0, 2, 8, 1, 0, 0, 0, 0, 2, 8, 2]));
     assert_eq!(next(), Err(failure));

@@ -46,7 +46,7 @@ where
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    // Queuing, rather than flattening, keeps a reply's share of the budget until its bytes have left.
+    // Queuing, rather than flattening, keeps a reply's reservation until its bytes have left.
     builder.max_buf_size(BUFFER_BYTES_MAX).header_read_timeout(None).writev(true);
     if let Err(error) = pin!(builder.serve_connection(socket, respond)).await {
         tracing::debug!(%error, "an HTTP/1.1 connection failed");

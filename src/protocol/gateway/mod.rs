@@ -8,6 +8,7 @@ mod pages;
 mod splitter;
 #[cfg(test)]
 mod tests;
+mod watch;
 pub(super) mod web;
 
 pub use http1::serve_http;
@@ -23,15 +24,18 @@ use http::request::Parts;
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 use self::splitter::ObjectSplitter;
+use crate::api::Outcome;
+use crate::engine::account::Reservation;
 use crate::engine::types::Caller;
 use crate::protocol::etcd::call::{GATEWAY_NAMES, Metadata};
 use crate::protocol::etcd::framing::{Deframer, PREFIX_BYTES};
 use crate::protocol::etcd::inbound::{self, Body, message_bytes_max};
-use crate::protocol::etcd::methods::{Handler, METHODS, Method};
+use crate::protocol::etcd::methods::{Handler, METHODS, Method, Translation};
 use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::{Code, Status};
-use crate::serve::Service;
+use crate::serve::replies::ReplyLimits;
+use crate::serve::{Encoder, Job, Service, Shared};
 
 /// How much longer than its protobuf form a request may be. Base64 takes 4 bytes for 3, and names take the rest.
 const JSON_GROWTH_MAX: usize = 2;
@@ -43,6 +47,13 @@ const ITEM_BYTES_MIN: usize = 24;
 /// A reply above this size, as protobuf, takes too long to turn into JSON on a core.
 const INLINE_REPLY_BYTES_MAX: usize = 32 << 10;
 
+/// About what a key takes in those three forms, besides its bytes.
+const PARSED_KEY_BYTES: usize = 768;
+
+/// What a stream's line has around its message.
+const LINE_START: &str = "{\"result\":";
+const LINE_END: &str = "}\n";
+
 struct Route {
     method: &'static Method,
     input: MessageDescriptor,
@@ -52,6 +63,7 @@ struct Route {
 static ROUTES: LazyLock<HashMap<&str, Route>> = LazyLock::new(|| {
     let pool = DescriptorPool::decode(proto::DESCRIPTORS).expect("the build wrote the descriptors");
     let route = |method: &'static Method| {
+        let method = if method.service == watch::METHOD.service { &watch::METHOD } else { method };
         let service = pool.get_service_by_name(method.service)?;
         let described = service.methods().find(|described| described.name() == method.name)?;
         Some(Route { method, input: described.input(), output: described.output() })
@@ -59,6 +71,24 @@ static ROUTES: LazyLock<HashMap<&str, Route>> = LazyLock::new(|| {
     let paths = METHODS.iter().flat_map(|method| method.gateway_paths.iter().map(move |path| (*path, method)));
     paths.map(|(path, method)| (path, route(method).expect("every method is in the schema"))).collect()
 });
+
+/// Encodes the reply of a direct method.
+#[derive(Clone, Copy)]
+struct Json(Translation, &'static Route);
+
+impl Encoder for Json {
+    type Encoded = Result<Chunk, Status>;
+    /// The protobuf, its parsed form and the text are all in memory at once.
+    const LIMITS: ReplyLimits = ReplyLimits {
+        encoded_bytes: |response| 3 * response.size_bytes_with(PARSED_KEY_BYTES / 3),
+        bulky_bytes_min: INLINE_REPLY_BYTES_MAX,
+        ..ReplyLimits::DEFAULT
+    };
+
+    fn encode(self, shared: &Shared, outcome: Outcome, reservation: Option<Reservation>) -> Self::Encoded {
+        Ok(self.1.to_json(Encoder::encode(self.0, shared, outcome, None)?)?.holding(reservation))
+    }
+}
 
 pub enum Output {
     One(Chunk),
@@ -79,22 +109,28 @@ pub async fn call(service: &Rc<Service>, path: &str, head: &Parts, body: Body) -
     }
     // A certificate names no user here: a browser would present it for any page that posts to us.
     let metadata = Metadata::parse(&head.headers, &GATEWAY_NAMES, &Caller::Anonymous).map_err(failed)?;
-    let mut replies = route.method.open(service, metadata, route.requests(service, body));
+    let mut replies = route.method.open(service, metadata, route.requests(service, body), |of| Json(of, route));
     let first = replies.next().await.transpose();
     if !route.method.streams_replies() {
-        let to_json =
-            move |framed| json::from_protobuf(&route.output, Bytes::from(framed).slice(PREFIX_BYTES..), "", "");
         let chunk = first.map_err(failed)?.unwrap_or_default();
-        let text = convert(service, chunk.remaining(), move || chunk.transcode(to_json)).await;
+        let text = match route.method.handler {
+            Handler::Direct(_) => Ok(chunk),
+            _ => convert(service, chunk.remaining(), move || route.to_json(chunk)).await,
+        };
         return text.map(Output::One).map_err(failed);
     }
     let first = first.map_err(|status| (status.code, json::failure_line(&status)))?;
+    let replies = stream::iter(first.map(Ok)).chain(replies);
+    if std::ptr::eq(route.method, &watch::METHOD) {
+        let lines = replies.map(|line| Ok(line.unwrap_or_else(|status| json::failure_line(&status).into())));
+        return Ok(Output::Many(route.method, lines.boxed_local()));
+    }
     let service = Rc::clone(service);
     let to_lines = move |reply: Result<Chunk, Status>| {
         let (service, bytes) = (Rc::clone(&service), reply.as_ref().map_or(0, Chunk::remaining));
         async move { stream::iter(convert(&service, bytes, move || Vec::from_iter(route.lines(reply))).await) }
     };
-    let lines = stream::iter(first.map(Ok)).chain(replies).then(to_lines).flatten();
+    let lines = replies.then(to_lines).flatten();
     Ok(Output::Many(route.method, lines.map(|line| Ok(line.into())).boxed_local()))
 }
 
@@ -104,17 +140,24 @@ async fn convert<T: Send + 'static>(
     bytes: usize,
     to_json: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    if bytes > INLINE_REPLY_BYTES_MAX { Rc::clone(service).off_core(|_| to_json()).await } else { to_json() }
+    if bytes <= INLINE_REPLY_BYTES_MAX {
+        return to_json();
+    }
+    service.offload(Job::Encoding, to_json).await.expect("no encoding is crowded out")
 }
 
 impl Route {
+    fn to_json(&self, reply: Chunk) -> Result<Chunk, Status> {
+        reply.transcode(|framed| json::from_protobuf(&self.output, Bytes::from(framed).slice(PREFIX_BYTES..), "", ""))
+    }
+
     fn requests(&'static self, service: &Rc<Service>, body: Body) -> inbound::Requests {
         let bytes_max = JSON_GROWTH_MAX * message_bytes_max(service);
         let splitter = ObjectSplitter::new(bytes_max, bytes_max / ITEM_BYTES_MIN);
         let objects = inbound::messages(Rc::clone(service), body, splitter);
         let requests = objects.map(|object| {
             let object = object?;
-            // The object holds the request's share of the budget.
+            // The object holds the request's reservation.
             Ok(inbound::charged(json::to_protobuf(&self.input, &object)?, object))
         });
         match self.method.handler {
@@ -128,7 +171,7 @@ impl Route {
         let mut deframer = Deframer::new(usize::MAX);
         let failure = reply.map(|mut chunk| deframer.push(chunk.copy_to_bytes(chunk.remaining()))).err();
         std::iter::from_fn(move || deframer.next_message().expect("our own replies are well framed"))
-            .map(|message| json::from_protobuf(&self.output, message, "{\"result\":", "}\n"))
+            .map(|message| json::from_protobuf(&self.output, message, LINE_START, LINE_END))
             .chain(failure.map(Err))
             .map(|line| line.unwrap_or_else(|status| json::failure_line(&status)))
     }

@@ -2,8 +2,10 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::splitter::ObjectSplitter;
-use super::{ROUTES, json};
+use super::{ROUTES, json, watch};
+use crate::api::{Event, KeyValue, LeaseId, Revision, Stamp};
 use crate::protocol::etcd::fuzzing::split;
+use crate::protocol::etcd::services::watch::encode_event;
 use crate::protocol::etcd::status::Code;
 use crate::testing::fuzzing::pieces;
 
@@ -53,4 +55,18 @@ fn deep_nesting_never_overflows_the_stack() {
     assert!(parse(nested(r#"{"success":[{"request_txn":"#, "}]}", 40)).is_ok());
     assert!(parse(nested(r#"{"success":[{"request_txn":"#, "}]}", 100_000)).is_err());
     assert_eq!(parse(nested(r#"{"unknown":"#, "}", 100_000)).unwrap_or_default(), "");
+}
+
+#[test]
+fn an_event_is_spelled_as_the_mapping_of_its_protobuf() {
+    let stamp = Stamp { create_revision: Revision(2), mod_revision: Revision(9), version: 3, lease: LeaseId(-7) };
+    let deletion = Stamp { mod_revision: Revision(9), ..Stamp::default() };
+    let kvs = [(&b"\xff?"[..], stamp), (b"", Stamp { lease: LeaseId::NONE, ..stamp }), (b"", deletion)];
+    for kv in kvs.map(|(value, stamp)| KeyValue::new(b"\"k", value, stamp)) {
+        for prev_kv in [None, Some(KeyValue::new(b"\"k", b"old", stamp))] {
+            let event = Event { kv: kv.clone(), prev_kv };
+            let mapped = json::from_protobuf(&ROUTES["watch"].output, encode_event(&event).into(), "", "").unwrap();
+            assert_eq!(mapped, [br#"{"events":["#, &watch::event(&event)[1..], b"]}"].concat());
+        }
+    }
 }

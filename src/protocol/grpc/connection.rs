@@ -16,12 +16,12 @@ use h2::RecvStream;
 use http::header::CONTENT_TYPE;
 use slab::Slab;
 
-use super::inbox::{Delivery, Inbox};
 use super::liveness::Liveness;
 use super::responder::{Backlog, Outgoing, Responder};
 use super::socket::CoalescingSocket;
 use super::streams::{EXCHANGE_BYTES, Exchange, body_of, poll_data};
 use crate::api::Error;
+use crate::engine::account::ROUGH_STEP_BYTES;
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
 use crate::metrics::GrpcCall;
@@ -32,29 +32,30 @@ use crate::protocol::etcd::inbound::{self, message_bytes_max};
 use crate::protocol::etcd::methods::{Handler, Method, Translation};
 use crate::protocol::etcd::outbound::Chunk;
 use crate::protocol::etcd::status::{Code, Status};
-use crate::serve::{ReplySink, Service, TAB_STEP_BYTES, Tab};
+use crate::serve::{Pipeline, ReplySink, Service};
 
 /// How often deadlines and the backlog are looked at, while there are any.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// About what a call in the store's hands takes, besides its message.
 const SUBMITTED_BYTES: usize = 1 << 10;
+/// About how much more a small call takes in h2 than on the wire, and the most that a connection's can take.
+const UNACCEPTED_GROWTH: usize = 16;
+const UNACCEPTED_BYTES_MAX: usize = 16 << 20;
 /// While the node's memory is short, a connection that holds this much has its new calls refused.
-const SHORT_HELD_BYTES_MAX: usize = 4 * TAB_STEP_BYTES;
-
-type Encoding = LocalBoxFuture<'static, Result<Chunk, Status>>;
+const SHORT_HELD_BYTES_MAX: usize = 4 * ROUGH_STEP_BYTES;
 
 pub struct Connection<S> {
     service: Rc<Service>,
     certificate: Caller,
+    socket: CoalescingSocket<S>,
+    /// How much had been read when h2 last had no call for us to take.
+    accepted_bytes_total: u64,
     http2: h2::server::Connection<CoalescingSocket<S>, Outgoing>,
     /// The calls in the store's hands, by tag, and the size of their messages.
     submitted: Slab<StreamTask>,
     request_bytes: usize,
-    /// The bulky reply that is being encoded, and its tag.
-    encoding: Option<(usize, Encoding)>,
-    tab: Tab,
-    inbox: Rc<Inbox>,
+    pipeline: Pipeline<Translation>,
     sink: Rc<dyn ReplySink>,
     exchanges: FuturesUnordered<LocalBoxFuture<'static, Option<()>>>,
     /// Each exchange that is not a stream has a clone.
@@ -83,21 +84,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     pub fn new(
         service: Rc<Service>,
         certificate: Caller,
+        socket: CoalescingSocket<S>,
         mut http2: h2::server::Connection<CoalescingSocket<S>, Outgoing>,
     ) -> Self {
-        let inbox = Rc::<Inbox>::default();
+        let pipeline = Pipeline::new(Rc::clone(&service));
         let pings = http2.ping_pong().expect("only this takes the connection's pings");
         Self {
             liveness: Liveness::new(Rc::clone(&service), pings),
-            tab: service.open_tab(),
             service,
             certificate,
+            socket,
+            accepted_bytes_total: 0,
             http2,
             submitted: Slab::new(),
             request_bytes: 0,
-            encoding: None,
-            sink: Rc::clone(&inbox) as Rc<dyn ReplySink>,
-            inbox,
+            sink: Rc::clone(pipeline.inbox()) as Rc<dyn ReplySink>,
+            pipeline,
             exchanges: FuturesUnordered::new(),
             brief: Rc::default(),
             backlog: Rc::default(),
@@ -111,26 +113,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn turn(&mut self, context: &mut Context<'_>) -> Poll<Result<(), h2::Error>> {
-        self.inbox.set_waker(None);
+        self.pipeline.inbox().set_task(None);
         let now = Instant::now();
         loop {
-            self.settle_tab();
-            self.send_replies();
-            self.send_bulky_replies(context);
+            self.settle();
+            self.send_replies(context);
             while self.has_room() && !self.service.scheduler().is_out_of_time() {
                 match self.http2.poll_accept(context) {
                     Poll::Ready(Some(stream)) => {
                         let (request, head) = stream?;
                         self.accept(context, now, request, Responder::new(head));
-                        self.send_replies();
+                        self.send_replies(context);
                     }
                     Poll::Ready(None) => return Poll::Ready(Ok(())),
-                    Poll::Pending => break,
+                    Poll::Pending => {
+                        self.accepted_bytes_total = self.socket.read_bytes_total();
+                        break;
+                    }
                 }
             }
             self.service.run_arrived();
-            self.send_replies();
-            let was_full = !self.has_room();
+            self.send_replies(context);
+            let (was_full, was_backed_up) = (!self.has_room(), !self.backlog.has_room());
             while let Poll::Ready(Some(_)) = self.exchanges.poll_next_unpin(context) {}
             if self.poll_sweep(context, now).is_ready() || self.liveness.poll_lost(context, &mut self.http2).is_ready()
             {
@@ -139,18 +143,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if self.http2.poll_closed(context)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            self.settle_tab();
+            self.settle();
             if self.service.scheduler().is_out_of_time() {
                 context.waker().wake_by_ref();
                 return Poll::Pending;
             }
             // Writing may have made room for calls or replies that wait, and nothing else would wake us for those.
             let may_accept = was_full && self.has_room();
-            let may_reply = self.backlog.has_room() && self.inbox.has_reply(self.encoding.is_none());
+            let may_reply = self.backlog.has_room() && (was_backed_up || self.pipeline.has_work());
             if !may_accept && !may_reply {
                 self.liveness
                     .note_calls(|| !was_full && self.submitted.is_empty() && Rc::strong_count(&self.brief) == 1);
-                self.inbox.set_waker(Some(context.waker().clone()));
+                self.pipeline.inbox().set_task(Some(context.waker().clone()));
                 return Poll::Pending;
             }
         }
@@ -163,22 +167,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let calls_max = self.service.limits().streams_per_connection_max as usize;
         self.is_over_its_share()
             || self.submitted.len() + self.exchanges.len() < calls_max
-                && (self.backlog.has_room() || self.tab.is_memory_short())
-                && !self.inbox.is_crowded()
+                && (self.backlog.has_room() || self.pipeline.inbox().is_memory_short())
     }
 
     fn held_bytes(&self) -> usize {
         let calls_bytes = self.submitted.len() * SUBMITTED_BYTES + (Rc::strong_count(&self.brief) - 1) * EXCHANGE_BYTES;
-        calls_bytes + self.request_bytes + self.backlog.small_bytes()
+        // h2 keeps the calls that we have no room to take, each in far more memory than it took to send.
+        let read_bytes = (self.socket.read_bytes_total() - self.accepted_bytes_total) as usize;
+        let unaccepted_bytes = if self.backlog.has_room() { 0 } else { read_bytes };
+        let unaccepted_bytes = unaccepted_bytes.min(UNACCEPTED_BYTES_MAX / UNACCEPTED_GROWTH) * UNACCEPTED_GROWTH;
+        unaccepted_bytes + calls_bytes + self.request_bytes + self.backlog.small_bytes()
     }
 
     fn is_over_its_share(&self) -> bool {
-        self.tab.is_memory_short() && self.held_bytes() >= SHORT_HELD_BYTES_MAX
+        self.pipeline.inbox().is_memory_short() && self.held_bytes() >= SHORT_HELD_BYTES_MAX
     }
 
-    fn settle_tab(&self) {
-        self.tab.set(self.held_bytes());
-        self.backlog.set_memory_short(self.tab.is_memory_short());
+    fn settle(&self) {
+        self.pipeline.inbox().settle(self.held_bytes());
+        self.backlog.set_memory_short(self.pipeline.inbox().is_memory_short());
     }
 
     fn accept(
@@ -215,7 +222,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             }
         }
         let body = body_of(Rc::clone(&self.service), body);
-        let replies = method.open(&self.service, metadata, inbound::messages(Rc::clone(&self.service), body, deframer));
+        let requests = inbound::messages(Rc::clone(&self.service), body, deframer);
+        let replies = method.open(&self.service, metadata, requests, |translation| translation);
         self.exchanges.push(self.exchange(responder).serve_call(method, replies).boxed_local());
     }
 
@@ -234,54 +242,24 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             Ok(request) => {
                 let tag = self.submitted.insert(StreamTask { call: Some(call), request_bytes });
                 self.request_bytes += request_bytes;
-                self.service.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
+                self.pipeline.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
             }
             Err(status) => call.finish(&self.backlog, Err(status)),
         }
     }
 
-    fn send_replies(&mut self) {
-        while let Some(Delivery { tag, outcome, .. }) = self.inbox.take_if(self.backlog.has_room()) {
-            let Some(call) = self.release(tag) else { continue };
-            let chunk =
-                outcome.map_err(Status::from).and_then(|reply| call.translation.answer(self.service.shared(), reply));
-            self.send(call, chunk);
-        }
-    }
-
-    /// Has bulky replies encoded off the core, one at a time.
-    fn send_bulky_replies(&mut self, context: &mut Context<'_>) {
-        loop {
-            if let Some((tag, encoding)) = &mut self.encoding {
-                let (tag, Poll::Ready(chunk)) = (*tag, encoding.poll_unpin(context)) else { return };
-                self.encoding = None;
-                if let Some(call) = self.release(tag) {
-                    self.send(call, chunk);
-                }
+    fn send_replies(&mut self, context: &mut Context<'_>) {
+        while self.backlog.has_room()
+            && let Poll::Ready((tag, reply)) =
+                self.pipeline.poll_next(context, |tag| Some(self.submitted[tag as usize].call.as_ref()?.translation))
+        {
+            let StreamTask { call, request_bytes } = self.submitted.remove(tag as usize);
+            self.request_bytes -= request_bytes;
+            if let Some((call, reply)) = call.zip(reply) {
+                self.service.metrics().grpc_sent(reply.as_ref().map_or(0, Chunk::remaining));
+                call.finish(&self.backlog, reply);
             }
-            let Some(Delivery { tag, outcome, claim }) = self.inbox.take_bulky_if(self.backlog.has_room()) else {
-                return;
-            };
-            let Some(translation) = self.submitted[tag].call.as_ref().map(|call| call.translation) else {
-                self.release(tag);
-                continue;
-            };
-            let encoding =
-                Rc::clone(&self.service).encode_off_core(claim, move |shared| translation.answer(shared, outcome?));
-            self.encoding = Some((tag, encoding.boxed_local()));
         }
-    }
-
-    /// Frees a slot, and gives its call unless that has been given up.
-    fn release(&mut self, tag: usize) -> Option<Submitted> {
-        let StreamTask { call, request_bytes } = self.submitted.remove(tag);
-        self.request_bytes -= request_bytes;
-        call
-    }
-
-    fn send(&self, call: Submitted, chunk: Result<Chunk, Status>) {
-        self.service.metrics().grpc_sent(chunk.as_ref().map_or(0, Chunk::remaining));
-        call.finish(&self.backlog, chunk);
     }
 
     /// Ends the calls whose deadlines have passed. Ready if the client has stopped reading its replies.

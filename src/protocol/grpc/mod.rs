@@ -5,7 +5,6 @@ mod connection;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 
-mod inbox;
 mod liveness;
 mod responder;
 mod socket;
@@ -19,6 +18,7 @@ use futures::io::{AsyncRead, AsyncWrite};
 
 use self::connection::Connection;
 use self::socket::CoalescingSocket;
+use crate::engine::account::Class;
 use crate::engine::types::Caller;
 use crate::protocol::etcd::HEADER_BYTES_MAX;
 use crate::protocol::etcd::inbound::unless_stalled;
@@ -45,7 +45,7 @@ where
         return;
     }
     let streams_max = service.limits().streams_per_connection_max;
-    let socket = CoalescingSocket::new(stream, service.open_tab());
+    let socket = CoalescingSocket::new(stream, service.account().open(Class::Traffic));
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
@@ -58,7 +58,7 @@ where
         .handshake(socket.clone());
     let serving = pin!(async {
         match unless_stalled(&service, handshake).await {
-            Some(http2) => Connection::new(Rc::clone(&service), certificate, http2?).run().await,
+            Some(http2) => Connection::new(Rc::clone(&service), certificate, socket.clone(), http2?).run().await,
             None => Ok(()),
         }
     });

@@ -11,15 +11,15 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use crate::engine::account::ROUGH_STEP_BYTES;
 use crate::protocol::etcd::outbound::Chunk;
 use crate::protocol::etcd::status::Status;
-use crate::serve::TAB_STEP_BYTES;
 
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
 
-/// No call starts and no one-piece reply is encoded while this much of earlier ones is unread: or one step of a tab,
+/// No call starts and no one-piece reply is encoded while this much of earlier ones is unread: or one rough step,
 /// while memory is short.
 const BACKLOG_BYTES_MAX: u64 = 4 << 20;
 
@@ -39,10 +39,10 @@ impl Backlog {
     }
 
     pub fn has_room(&self) -> bool {
-        self.bytes() < if self.is_memory_short.get() { TAB_STEP_BYTES as u64 } else { BACKLOG_BYTES_MAX }
+        self.bytes() < if self.is_memory_short.get() { ROUGH_STEP_BYTES as u64 } else { BACKLOG_BYTES_MAX }
     }
 
-    /// What is not within the budget for large replies.
+    /// What has no reservation of its own.
     pub fn small_bytes(&self) -> usize {
         self.small_bytes.get()
     }
@@ -88,7 +88,7 @@ impl Buf for Outgoing {
     }
 
     fn advance(&mut self, count: usize) {
-        let small_bytes = count.min(self.chunk.unbudgeted_bytes());
+        let small_bytes = count.min(self.chunk.unreserved_bytes());
         self.chunk.advance(count);
         if let Some(backlog) = &self.backlog {
             backlog.small_bytes.update(|total| total - small_bytes);
@@ -127,7 +127,7 @@ impl Responder {
         }
         if let Some(backlog) = backlog {
             backlog.queued_bytes_total.update(|total| total + chunk.remaining() as u64);
-            backlog.small_bytes.update(|total| total + chunk.unbudgeted_bytes());
+            backlog.small_bytes.update(|total| total + chunk.unreserved_bytes());
         }
         self.body.as_mut()?.send_data(Outgoing { chunk, backlog: backlog.cloned() }, false).ok()
     }

@@ -12,9 +12,9 @@ use std::task::{Context, Poll, ready};
 use futures::io::{AsyncRead, AsyncWrite};
 
 use super::authority::AuthorityMender;
-use crate::serve::{TAB_STEP_BYTES, Tab};
+use crate::engine::account::{ROUGH_STEP_BYTES, Reservation};
 
-/// Output is written before the turn ends once it reaches this size, or one step of a tab while memory is short.
+/// Output is written before the turn ends once it reaches this size, or one rough step while memory is short.
 const OUTPUT_BYTES_MAX: usize = 256 << 10;
 
 /// The room for output that a connection keeps between turns.
@@ -26,7 +26,8 @@ struct State<S> {
     stream: S,
     mender: AuthorityMender,
     output: Vec<u8>,
-    tab: Tab,
+    reservation: Reservation,
+    read_bytes_total: u64,
     written: usize,
     needs_flush: bool,
     /// The stream has answered `Pending` in this turn, so it will wake the task and need not be asked again.
@@ -41,17 +42,22 @@ impl<S> Clone for CoalescingSocket<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
-    pub fn new(stream: S, tab: Tab) -> Self {
+    pub fn new(stream: S, reservation: Reservation) -> Self {
         Self(Rc::new(RefCell::new(State {
             stream,
             mender: AuthorityMender::default(),
             output: Vec::new(),
-            tab,
+            reservation,
+            read_bytes_total: 0,
             written: 0,
             needs_flush: false,
             reading_waits: false,
             writing_waits: false,
         })))
+    }
+
+    pub fn read_bytes_total(&self) -> u64 {
+        self.0.borrow().read_bytes_total
     }
 
     /// Runs `user`, which alone reads and writes this socket, and sends its output after each turn.
@@ -66,7 +72,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
             if state.poll_drain(context)?.is_ready() && state.output.capacity() > IDLE_OUTPUT_BYTES_MAX {
                 state.output = Vec::new();
             }
-            state.tab.set(state.output.len());
+            let held_bytes = state.output.len();
+            state.reservation.set_roughly(held_bytes);
             ending.map_err(io::Error::other)
         })
         .await
@@ -106,6 +113,7 @@ impl<S: AsyncRead + Unpin> tokio::io::AsyncRead for CoalescingSocket<S> {
         }
         let count = ready!(state.mender.poll_read(Pin::new(&mut state.stream), context, buffer.initialize_unfilled()))?;
         buffer.advance(count);
+        state.read_bytes_total += count as u64;
         state.reading_waits = false;
         Poll::Ready(Ok(()))
     }
@@ -114,7 +122,7 @@ impl<S: AsyncRead + Unpin> tokio::io::AsyncRead for CoalescingSocket<S> {
 impl<S: AsyncWrite + Unpin> tokio::io::AsyncWrite for CoalescingSocket<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.borrow_mut();
-        let bytes_max = if state.tab.is_memory_short() { TAB_STEP_BYTES } else { OUTPUT_BYTES_MAX };
+        let bytes_max = if state.reservation.is_short() { ROUGH_STEP_BYTES } else { OUTPUT_BYTES_MAX };
         if state.output.len() >= bytes_max {
             ready!(state.poll_drain(context))?;
         }

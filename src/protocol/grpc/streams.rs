@@ -11,15 +11,19 @@ use http::request::Parts;
 
 use super::responder::{Backlog, Responder};
 use crate::api::Error;
+use crate::engine::account::{Class, Reservation};
 use crate::protocol::etcd::inbound::{Body, unless_stalled};
 use crate::protocol::etcd::methods::{Handler, Method};
 use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::status::{Code, Status};
 use crate::protocol::gateway::web;
-use crate::serve::{Permit, Service};
+use crate::serve::Service;
 
 /// About what a call with a future of its own takes.
 pub const EXCHANGE_BYTES: usize = 4 << 10;
+
+/// A stream also has a small chunk on its way.
+const STREAM_BYTES: usize = 2 * EXCHANGE_BYTES;
 
 const BROKEN: Status = Status::fixed(Code::Unavailable, "flotilla: the request's stream broke");
 
@@ -46,14 +50,14 @@ pub struct Exchange {
     pub service: Rc<Service>,
     pub backlog: Rc<Backlog>,
     pub responder: Responder,
-    /// Counts the call on its connection's tab, unless it turns out to be a stream.
+    /// Counts the call as its connection's traffic, unless it turns out to be a stream.
     pub brief: Option<Rc<()>>,
 }
 
 impl Exchange {
     pub async fn serve_call(mut self, method: &Method, mut replies: Replies) -> Option<()> {
-        let _permit = match method.may_never_end().then(|| self.become_stream()).transpose() {
-            Ok(permit) => permit,
+        let _reservation = match method.may_never_end().then(|| self.become_stream()).transpose() {
+            Ok(reservation) => reservation,
             Err(error) => return self.responder.finish(Err(error.into())),
         };
         let ending = loop {
@@ -74,7 +78,7 @@ impl Exchange {
 
     /// Over TLS, HTTP clients choose HTTP/2 for the gateway and the pages too.
     pub async fn serve_web(mut self, head: Parts, body: Body) -> Option<()> {
-        let Ok(_permit) = web::may_never_end(&head).then(|| self.become_stream()).transpose() else {
+        let Ok(_reservation) = web::may_never_end(&head).then(|| self.become_stream()).transpose() else {
             self.responder.refuse();
             return None;
         };
@@ -96,9 +100,9 @@ impl Exchange {
     }
 
     /// A stream or a wait for a lock may never end, so it must not keep memory short for the calls that would end it.
-    fn become_stream(&mut self) -> Result<Permit, Error> {
+    fn become_stream(&mut self) -> Result<Reservation, Error> {
         self.brief = None;
-        self.service.reserve_stream(EXCHANGE_BYTES)
+        self.service.account().reserve(Class::Streams, STREAM_BYTES)
     }
 
     /// With `needs_room`, `poll` may encode a one-piece reply, and so is held back while the backlog is full.
@@ -127,7 +131,7 @@ impl Exchange {
         self.responder.send(chunk, None)?;
         let room = poll_fn(|context| self.responder.poll_room(context));
         match method.handler {
-            // A watcher may be slow for as long as it likes, but a backup or a range holds history or budget.
+            // A watcher may be slow for as long as it likes, but a backup or a range holds history or memory.
             Handler::BidiStream(_) => room.await,
             _ => unless_stalled(&self.service, room).await?,
         }

@@ -16,19 +16,20 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use self::replies::{Batch, IN_FLIGHT_MAX, LARGE_BYTES, Replies};
+use self::replies::{Batch, IN_FLIGHT_MAX, LARGE_BYTES, Replies, ReplyFrame};
 use self::streams::{STREAMS_MAX, Streams};
 use crate::api::Error;
+use crate::engine::account::{Class, ROUGH_STEP_BYTES, Reservation};
 use crate::engine::mvcc::Replica;
 use crate::engine::node::{Call, PutBatch};
 use crate::engine::types::{Caller, ShardId};
-use crate::serve::{BATCH_CALLS_MAX, Permit, ReplySink, Service, Wait};
+use crate::serve::{BATCH_CALLS_MAX, Pipeline, ReplySink, Service, Wait};
 use crate::wire::{self, Deframer, Frame, Info, Invocation, Kind, Oversized, REPLY_BYTES_MAX, VERSION};
 
 /// After this many frames, or reads, a connection lets the core's other tasks run.
 const FRAMES_PER_TURN_MAX: usize = 1024;
 const READS_PER_TURN_MAX: usize = 4;
-/// A large frame holds a share of the node's budget, and so may take only this long to arrive.
+/// A large frame holds a reservation, and so may take only this long to arrive.
 const LARGE_FRAME_TIMEOUT: Duration = Duration::from_secs(30);
 /// Pings are not read while too many requests are unanswered, so the server speaks up this often by itself. Otherwise
 /// a client would take it for frozen, and send all those requests again.
@@ -51,7 +52,8 @@ pub async fn serve(
     binding: Option<Binding>,
 ) -> io::Result<Option<Binding>> {
     let mut deframer = Deframer::new(service.limits().request_bytes_max);
-    let replies = Replies::new(service.clone());
+    let pipeline = Pipeline::new(service.clone());
+    let replies = Replies::new(pipeline.inbox().clone());
     let version = loop {
         if binding.is_some() {
             break Ok(VERSION);
@@ -69,7 +71,7 @@ pub async fn serve(
     if version == Ok(VERSION) {
         replies.put(|out| put_info(&service, out, binding.map_or(0, |binding| binding.frame_id)));
         let (streams, caller, sinks) = (Streams::default(), certificate.clone(), Default::default());
-        let session = Session { service, replies, streams, caller, certificate, sinks };
+        let session = Session { service, pipeline, replies, streams, caller, certificate, sinks };
         let (large_frame, busy_notice, may_bind) = (None, None, binding.is_none());
         let mut connection =
             Connection { session, deframer, large_frame, busy_notice, may_bind, binding: None, has_ended: false };
@@ -123,7 +125,7 @@ struct Connection {
     session: Session,
     deframer: Deframer,
     /// The room for the large frame that is arriving, and its deadline.
-    large_frame: Option<(Permit, Wait)>,
+    large_frame: Option<(Reservation, Wait)>,
     busy_notice: Option<Wait>,
     /// No frame has come yet.
     may_bind: bool,
@@ -141,20 +143,20 @@ impl Connection {
         let replies = self.session.replies.clone();
         // Writing first makes room for the rest, and sends the engine's answers with no read before them.
         let mut written = replies.poll_write(socket, context)?;
-        replies.settle_tab();
+        replies.settle();
         if replies.has_room() {
-            replies.encode_waiting(context);
+            replies.pull(&mut self.session.pipeline, context);
             let has_more = !self.has_ended && self.poll_frames(socket, context)?.is_ready();
-            replies.encode_waiting(context);
-            self.session.streams.poll(&replies, context);
+            replies.pull(&mut self.session.pipeline, context);
+            self.session.streams.poll(&self.session.service, &replies, context);
             // Whatever stopped for lack of room has registered no waker.
             let was_full = !replies.has_room();
             written = replies.poll_write(socket, context)?;
-            replies.settle_tab();
+            replies.settle();
             let has_spoken = self.poll_busy_notice(context);
             if has_spoken
                 || has_more && replies.takes_requests()
-                || (was_full || replies.has_waiting()) && replies.has_room()
+                || (was_full || self.session.pipeline.has_work()) && replies.has_room()
             {
                 context.waker().wake_by_ref();
             }
@@ -165,7 +167,7 @@ impl Connection {
         if self.has_ended && written.is_ready() && replies.is_idle() {
             return Poll::Ready(Ok(()));
         }
-        replies.wake_on_delivery(context.waker());
+        replies.inbox.set_task(Some(context.waker().clone()));
         Poll::Pending
     }
 
@@ -194,6 +196,8 @@ impl Connection {
         let polled = self.poll_batches(socket, context);
         self.session.service.run_arrived();
         self.session.sinks = Default::default();
+        let reserved_bytes = self.large_frame.as_ref().map_or(0, |(reservation, _)| reservation.bytes());
+        self.session.replies.undecoded_bytes.set(self.deframer.held_bytes().saturating_sub(reserved_bytes));
         polled
     }
 
@@ -227,8 +231,8 @@ impl Connection {
                     }
                 }
                 Some(Ok(frame)) => {
-                    let permit = self.large_frame.take().map(|(permit, _)| permit);
-                    if let Err(error) = self.session.handle(&frame, permit) {
+                    let reservation = self.large_frame.take().map(|(reservation, _)| reservation);
+                    if let Err(error) = self.session.handle(&frame, reservation) {
                         self.session.streams.close(frame.id);
                         self.session.replies.fail(frame.id, error);
                     }
@@ -250,11 +254,12 @@ impl Connection {
 
     fn admit_large_frame(&mut self) {
         let Session { service, replies, .. } = &self.session;
+        let small_bytes_max = if replies.inbox.is_memory_short() { ROUGH_STEP_BYTES } else { LARGE_BYTES };
         if let Some(bytes) =
-            self.deframer.arriving_bytes().filter(|&bytes| bytes > LARGE_BYTES && self.large_frame.is_none())
+            self.deframer.arriving_bytes().filter(|&bytes| bytes > small_bytes_max && self.large_frame.is_none())
         {
-            match service.reserve_request(bytes) {
-                Ok(permit) => self.large_frame = Some((permit, service.sleep(LARGE_FRAME_TIMEOUT))),
+            match service.account().reserve(Class::Requests, bytes) {
+                Ok(reservation) => self.large_frame = Some((reservation, service.sleep(LARGE_FRAME_TIMEOUT))),
                 Err(error) => replies.fail(self.deframer.skip_arriving(), error),
             }
         }
@@ -264,6 +269,7 @@ impl Connection {
 /// What frames act on.
 struct Session {
     service: Rc<Service>,
+    pipeline: Pipeline<ReplyFrame>,
     replies: Rc<Replies>,
     streams: Streams,
     caller: Caller,
@@ -273,19 +279,19 @@ struct Session {
 }
 
 impl Session {
-    /// `permit` comes only with the first frame of a read, since only that one can have been arriving.
+    /// `reservation` comes only with the first frame of a read, since only that one can have been arriving.
     #[inline]
-    fn handle(&mut self, frame: &Frame<'_>, permit: Option<Permit>) -> Result<(), Error> {
-        let Self { service, replies, streams, caller, .. } = self;
+    fn handle(&mut self, frame: &Frame<'_>, reservation: Option<Reservation>) -> Result<(), Error> {
+        let Self { service, pipeline, replies, streams, caller, .. } = self;
         let is_columnar = frame.kind == Kind::BATCH;
         let (sink, new_sink) = (&mut self.sinks[usize::from(is_columnar)], || {
-            Rc::new(Batch::new(replies, frame.backing_bytes(), permit, is_columnar)) as Rc<dyn ReplySink>
+            Rc::new(Batch::new(replies, frame.backing_bytes(), reservation, is_columnar)) as Rc<dyn ReplySink>
         });
         match frame.kind {
             Kind::REQUEST => {
                 let Invocation { request, once } = frame.decode()?;
                 replies.expect(1);
-                service.submit(
+                pipeline.submit(
                     Call { request, caller: caller.clone(), once },
                     sink.get_or_insert_with(new_sink),
                     frame.id,
@@ -299,7 +305,7 @@ impl Session {
                     return Ok(());
                 }
                 for (id, Invocation { request, once }) in batch.calls() {
-                    service.submit(Call { request, caller: caller.clone(), once }, sink, id);
+                    pipeline.submit(Call { request, caller: caller.clone(), once }, sink, id);
                 }
             }
             Kind::BIND => return Err(Error::Malformed),

@@ -1,62 +1,78 @@
 //! A connection's way out, and the limits on what it may have under way.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
-use futures::FutureExt;
-use futures::future::LocalBoxFuture;
 use futures::io::AsyncWrite;
 
-use crate::api::{Error, Outcome, Reply};
+use crate::api::{Error, Outcome};
+use crate::engine::account::{Account, ROUGH_STEP_BYTES, Reservation};
 use crate::metrics::Protocol;
-use crate::serve::{Answers, Claim, Permit, ReplySink, Service, Shared, TAB_STEP_BYTES, Tab, is_bulky};
+use crate::serve::replies::{ReplyLimits, reserve_reply};
+use crate::serve::{Answers, Encoder, Inbox, Pipeline, ReplySink, Shared};
 use crate::wire::{self, Kind, REPLY_BYTES_MAX, ResultsWriter, WriteBuffer};
 
 pub(super) const IN_FLIGHT_MAX: usize = 4096;
-/// The read buffers and results that unanswered requests may keep alive.
+/// The read buffers that unanswered requests may keep alive.
 const IN_FLIGHT_BYTES_MAX: usize = 16 << 20;
-/// A frame above this size takes its memory from the node's budget.
-pub(super) const LARGE_BYTES: usize = 64 << 10;
+/// A frame above this size, either way, has a reservation of its own.
+pub(super) const LARGE_BYTES: usize = ReplyFrame::LIMITS.small_bytes_max;
 /// A frame of results takes no further value once it holds this much, which keeps it from being large.
 const RESULTS_BYTES: usize = 40 << 10;
 /// Nothing more is encoded, or read, while this much is unwritten.
 const UNWRITTEN_BYTES_MAX: usize = 128 << 10;
-/// The limit on unanswered requests while the node's memory is short. Those on bytes fall to one step of a tab.
+/// The limit on unanswered requests while the node's memory is short. Those on bytes fall to one rough step.
 const SHORT_IN_FLIGHT_MAX: usize = 32;
 /// About what an unanswered request takes, besides its bytes.
 const REQUEST_BYTES: usize = 512;
 
+/// Encodes the reply to the call with this id, as a frame of its own.
+pub(super) struct ReplyFrame(u64);
+
+type Encoded = (Vec<u8>, Option<Reservation>);
+
+impl Encoder for ReplyFrame {
+    type Encoded = Encoded;
+    const LIMITS: ReplyLimits = ReplyLimits {
+        encoded_bytes: wire::reply_bytes_bound,
+        reply_bytes_max: REPLY_BYTES_MAX,
+        ..ReplyLimits::DEFAULT
+    };
+
+    fn encode(self, _: &Shared, outcome: Outcome, reservation: Option<Reservation>) -> Encoded {
+        let mut frame = Vec::new();
+        put_outcome(&mut frame, self.0, &outcome);
+        (frame, reservation)
+    }
+}
+
+#[inline]
+fn put_outcome(out: &mut Vec<u8>, id: u64, outcome: &Outcome) {
+    match outcome {
+        Ok(reply) => wire::put_message(out, Kind::REPLY, id, reply),
+        Err(error) => wire::put_error(out, id, *error),
+    }
+}
+
+/// Small replies are encoded straight into the outbox while it has room. The others go through the inbox.
 pub(super) struct Replies {
-    service: Rc<Service>,
+    pub inbox: Rc<Inbox>,
     outbox: RefCell<WriteBuffer>,
     /// For the large frames in the outbox.
-    permits: RefCell<Vec<Permit>>,
-    /// Outcomes that found no room in the outbox, or that are large.
-    waiting: RefCell<VecDeque<Waiting>>,
-    /// Replies that are encoded off the core, one at a time. The others overtake them.
-    bulky: RefCell<VecDeque<Waiting>>,
-    encoding: RefCell<Option<LocalBoxFuture<'static, Encoded>>>,
-    /// It becomes the outbox once that is empty, and so is never copied.
-    encoded: RefCell<Option<Encoded>>,
-    /// Requests whose replies have yet to reach the outbox, and the memory that they and their results keep alive.
+    reservations: RefCell<Vec<Reservation>>,
+    /// A large frame that becomes the outbox once that is empty, and so is never copied.
+    next_frame: RefCell<Option<Encoded>>,
+    /// Requests whose replies are not yet encoded, and the memory that they keep alive.
     unanswered: Cell<usize>,
     unanswered_bytes: Cell<usize>,
-    /// The part of that memory which no budget counts.
+    /// The part of that memory which has no reservation of its own.
     small_request_bytes: Cell<usize>,
-    tab: Tab,
-    task: Cell<Option<Waker>>,
+    /// Likewise, of what has been read and not yet decoded.
+    pub undecoded_bytes: Cell<usize>,
 }
-
-struct Waiting {
-    id: u64,
-    outcome: Outcome,
-    claim: Option<Box<Claim>>,
-}
-
-type Encoded = (Vec<u8>, Option<Permit>);
 
 /// The requests that share one read buffer. The service holds it until the last is answered, and that is how long
 /// the buffer counts against the connection.
@@ -64,17 +80,17 @@ pub(super) struct Batch {
     replies: Rc<Replies>,
     bytes: usize,
     small_bytes: usize,
-    _permit: Option<Permit>,
+    _reservation: Option<Reservation>,
     /// They came in `BATCH` frames, and so may be answered in columns.
     is_columnar: bool,
 }
 
 impl Batch {
-    pub fn new(replies: &Rc<Replies>, bytes: usize, permit: Option<Permit>, is_columnar: bool) -> Self {
+    pub fn new(replies: &Rc<Replies>, bytes: usize, reservation: Option<Reservation>, is_columnar: bool) -> Self {
         replies.unanswered_bytes.update(|total| total + bytes);
-        let small_bytes = bytes.saturating_sub(permit.as_ref().map_or(0, Permit::bytes));
+        let small_bytes = bytes.saturating_sub(reservation.as_ref().map_or(0, Reservation::bytes));
         replies.small_request_bytes.update(|total| total + small_bytes);
-        Self { replies: replies.clone(), bytes, small_bytes, _permit: permit, is_columnar }
+        Self { replies: replies.clone(), bytes, small_bytes, _reservation: reservation, is_columnar }
     }
 }
 
@@ -90,8 +106,14 @@ impl ReplySink for Batch {
         Protocol::Native
     }
 
-    fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
-        self.replies.deliver(id, outcome, claim);
+    fn deliver(&self, id: u64, outcome: Outcome) {
+        let replies = &*self.replies;
+        if replies.has_room() && ReplyFrame::LIMITS.is_small(&outcome) {
+            replies.put(|out| put_outcome(out, id, &outcome));
+            replies.note_answered(1);
+        } else {
+            replies.inbox.deliver(id, outcome);
+        }
     }
 
     fn deliver_together(&self, answers: Answers<'_>) -> usize {
@@ -99,65 +121,33 @@ impl ReplySink for Batch {
     }
 }
 
-#[inline]
-fn put_outcome(out: &mut Vec<u8>, id: u64, outcome: &Outcome) {
-    match outcome {
-        Ok(reply) => wire::put_message(out, Kind::REPLY, id, reply),
-        Err(error) => wire::put_error(out, id, *error),
-    }
-}
-
-fn reserve(shared: &Shared, bytes: usize) -> Result<Option<Permit>, Error> {
-    (bytes > LARGE_BYTES).then(|| shared.reserve_reply(bytes)).transpose()
-}
-
-#[inline]
-fn encoded_bytes_max(outcome: &Outcome) -> usize {
-    outcome.as_ref().map_or(0, |reply| wire::reply_bytes_bound(&reply.response))
-}
-
-/// Appends an outcome of any size, or a refusal if it is a read's and the node has no room for it.
-fn put_budgeted(shared: &Shared, out: &mut Vec<u8>, id: u64, outcome: Outcome) -> Option<Permit> {
-    let bytes = encoded_bytes_max(&outcome);
-    let (outcome, permit) = match reserve(shared, bytes) {
-        _ if bytes > REPLY_BYTES_MAX => (outcome.and_then(|reply| Err(reply.too_large())), None),
-        Err(error) if !outcome.as_ref().is_ok_and(Reply::reports_change) => (Err(error), None),
-        room => (outcome, room.ok().flatten()),
-    };
-    put_outcome(out, id, &outcome);
-    permit
-}
-
 impl Replies {
-    pub fn new(service: Rc<Service>) -> Rc<Self> {
+    pub fn new(inbox: Rc<Inbox>) -> Rc<Self> {
         Rc::new(Self {
-            tab: service.open_tab(),
-            service,
+            inbox,
             outbox: RefCell::default(),
-            permits: RefCell::default(),
-            waiting: RefCell::default(),
-            bulky: RefCell::default(),
-            encoding: RefCell::default(),
-            encoded: RefCell::default(),
+            reservations: RefCell::default(),
+            next_frame: RefCell::default(),
             unanswered: Cell::new(0),
             unanswered_bytes: Cell::new(0),
             small_request_bytes: Cell::new(0),
-            task: Cell::new(None),
+            undecoded_bytes: Cell::new(0),
         })
     }
 
-    /// Tells the node what the connection holds, and learns whether memory is short. Large frames have their permits.
+    /// Counts, as the connection's traffic, all that has no reservation of its own.
     #[inline]
-    pub fn settle_tab(&self) {
-        let budgeted_bytes = self.permits.borrow().iter().map(Permit::bytes).sum();
-        let unwritten_bytes = self.outbox.borrow().held_bytes().saturating_sub(budgeted_bytes);
-        self.tab.set(unwritten_bytes + self.unanswered.get() * REQUEST_BYTES + self.small_request_bytes.get());
+    pub fn settle(&self) {
+        let reserved_bytes = self.reservations.borrow().iter().map(Reservation::bytes).sum();
+        let unwritten_bytes = self.outbox.borrow().held_bytes().saturating_sub(reserved_bytes);
+        let request_bytes = self.small_request_bytes.get() + self.undecoded_bytes.get();
+        self.inbox.settle(unwritten_bytes + self.unanswered.get() * REQUEST_BYTES + request_bytes);
     }
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        let bytes_max = if self.tab.is_memory_short() { TAB_STEP_BYTES } else { UNWRITTEN_BYTES_MAX };
-        self.outbox.borrow().held_bytes() < bytes_max
+        let bytes_max = if self.inbox.is_memory_short() { ROUGH_STEP_BYTES } else { UNWRITTEN_BYTES_MAX };
+        self.outbox.borrow().held_bytes() < bytes_max && self.next_frame.borrow().is_none()
     }
 
     #[inline]
@@ -167,8 +157,8 @@ impl Replies {
 
     #[inline]
     pub fn is_saturated(&self) -> bool {
-        let (count_max, bytes_max) = match self.tab.is_memory_short() {
-            true => (SHORT_IN_FLIGHT_MAX, TAB_STEP_BYTES),
+        let (count_max, bytes_max) = match self.inbox.is_memory_short() {
+            true => (SHORT_IN_FLIGHT_MAX, ROUGH_STEP_BYTES),
             false => (IN_FLIGHT_MAX, IN_FLIGHT_BYTES_MAX),
         };
         self.unanswered.get() >= count_max || !self.is_idle() && self.unanswered_bytes.get() >= bytes_max
@@ -179,22 +169,9 @@ impl Replies {
         self.unanswered.get() == 0
     }
 
-    /// True if only a lack of room keeps an outcome from being encoded.
-    pub fn has_waiting(&self) -> bool {
-        !self.waiting.borrow().is_empty() || !self.bulky.borrow().is_empty() && self.may_start_bulky()
-    }
-
-    fn may_start_bulky(&self) -> bool {
-        self.encoding.borrow().is_none() && self.encoded.borrow().is_none()
-    }
-
     #[inline]
     pub fn expect(&self, calls: usize) {
         self.unanswered.update(|count| count + calls);
-    }
-
-    pub fn wake_on_delivery(&self, task: &Waker) {
-        self.task.set(Some(task.clone()));
     }
 
     #[inline]
@@ -207,29 +184,20 @@ impl Replies {
     }
 
     /// Appends a stream's frame, and gives its length. If it is large and the node has no room, it is taken back.
-    pub fn put_within_budget(&self, put: impl FnOnce(&mut Vec<u8>)) -> Result<usize, Error> {
+    pub fn put_reserving(&self, account: &Arc<Account>, put: impl FnOnce(&mut Vec<u8>)) -> Result<usize, Error> {
         let mut outbox = self.outbox.borrow_mut();
         let out = outbox.buffer();
         let start = out.len();
         put(out);
         let bytes = out.len() - start;
-        self.permits.borrow_mut().extend(reserve(self.service.shared(), bytes).inspect_err(|_| out.truncate(start))?);
-        Ok(bytes)
-    }
-
-    #[inline]
-    fn deliver(&self, id: u64, outcome: Outcome, claim: Option<Box<Claim>>) {
-        let claimed_bytes = claim.as_deref().map_or(0, Claim::bytes);
-        // A result that claims this much is large, and would take long to measure.
-        if claimed_bytes <= LARGE_BYTES && encoded_bytes_max(&outcome) <= LARGE_BYTES && self.has_room() {
-            self.unanswered.update(|count| count - 1);
-            self.put(|out| put_outcome(out, id, &outcome));
-        } else {
-            self.unanswered_bytes.update(|total| total + claimed_bytes);
-            let queue = if outcome.as_ref().is_ok_and(is_bulky) { &self.bulky } else { &self.waiting };
-            queue.borrow_mut().push_back(Waiting { id, outcome, claim });
+        if bytes > LARGE_BYTES {
+            let reservation = reserve_reply(account, bytes).inspect_err(|_| {
+                out.truncate(start);
+                out.shrink_to(UNWRITTEN_BYTES_MAX);
+            })?;
+            self.reservations.borrow_mut().push(reservation);
         }
-        self.wake_task();
+        Ok(bytes)
     }
 
     fn deliver_in_columns(&self, answers: Answers<'_>) -> usize {
@@ -251,48 +219,27 @@ impl Replies {
                 self.put(|out| results.finish(out));
             }
         });
-        self.unanswered.update(|count| count - taken);
-        self.wake_task();
+        self.note_answered(taken);
         taken
     }
 
-    fn wake_task(&self) {
-        self.settle_tab();
-        if let Some(task) = self.task.take() {
-            task.wake();
-        }
+    #[inline]
+    fn note_answered(&self, count: usize) {
+        self.unanswered.update(|unanswered| unanswered - count);
+        self.settle();
+        self.inbox.wake_task();
     }
 
-    fn take_if_room(&self, queue: &RefCell<VecDeque<Waiting>>) -> Option<Waiting> {
-        let mut queue = queue.borrow_mut();
-        let next = queue.pop_front_if(|_| self.has_room())?;
-        self.unanswered_bytes.update(|total| total - next.claim.as_deref().map_or(0, Claim::bytes));
-        if queue.is_empty() {
-            *queue = VecDeque::new();
-        }
-        Some(next)
-    }
-
-    /// Encodes waiting outcomes while there is room.
-    pub fn encode_waiting(&self, context: &mut Context<'_>) {
-        while let Some(Waiting { id, outcome, .. }) = self.take_if_room(&self.waiting) {
-            self.unanswered.update(|count| count - 1);
-            self.put(|out| self.permits.borrow_mut().extend(put_budgeted(self.service.shared(), out, id, outcome)));
-        }
-        if self.may_start_bulky()
-            && let Some(Waiting { id, outcome, claim }) = self.take_if_room(&self.bulky)
+    /// Takes replies from the pipeline while there is room.
+    pub fn pull(&self, pipeline: &mut Pipeline<ReplyFrame>, context: &mut Context<'_>) {
+        while self.has_room()
+            && let Poll::Ready((_, Some(encoded))) = pipeline.poll_next(context, |id| Some(ReplyFrame(id)))
         {
-            let encoding = self.service.clone().encode_off_core(claim, move |shared| {
-                let mut frame = Vec::new();
-                let permit = put_budgeted(shared, &mut frame, id, outcome);
-                (frame, permit)
-            });
-            self.encoding.replace(Some(encoding.boxed_local()));
-        }
-        let mut encoding = self.encoding.borrow_mut();
-        if let Some(Poll::Ready(encoded)) = encoding.as_mut().map(|encoding| encoding.poll_unpin(context)) {
-            *encoding = None;
-            self.encoded.replace(Some(encoded));
+            self.unanswered.update(|count| count - 1);
+            match encoded {
+                (frame, None) => self.put(|out| out.extend(frame)),
+                large => _ = self.next_frame.replace(Some(large)),
+            }
         }
     }
 
@@ -304,11 +251,10 @@ impl Replies {
     ) -> Poll<io::Result<()>> {
         loop {
             ready!(self.outbox.borrow_mut().poll_write(socket, context))?;
-            self.permits.borrow_mut().clear();
-            let Some((frame, permit)) = self.encoded.take() else { return Poll::Ready(Ok(())) };
-            self.unanswered.update(|count| count - 1);
+            self.reservations.borrow_mut().clear();
+            let Some((frame, reservation)) = self.next_frame.take() else { return Poll::Ready(Ok(())) };
             self.put(|out| *out = frame);
-            self.permits.borrow_mut().extend(permit);
+            self.reservations.borrow_mut().extend(reservation);
         }
     }
 }

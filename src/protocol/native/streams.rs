@@ -11,9 +11,10 @@ use futures::stream::{self, LocalBoxStream, SelectAll};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 
 use super::replies::Replies;
-use crate::api::{Error, OpResult, Range, Reply, Response, WatchRequest, WatchResponse};
+use crate::api::{Error, OpResult, Range, Reply, Response, WatchNotice, WatchRequest, WatchResponse};
+use crate::engine::account::{Class, Reservation};
 use crate::engine::types::Caller;
-use crate::engine::watch::{Encoding, SharedEvent};
+use crate::engine::watch::{Encoding, Events};
 use crate::serve::{Service, WatchStream};
 use crate::wire::{self, HEADER_BYTES, Kind, STREAM_CREDIT_BYTES};
 
@@ -21,8 +22,12 @@ pub(super) const STREAMS_MAX: usize = 1 << 17;
 /// How many of them may be ranges or backups, each of which holds a page of the store.
 const BULK_STREAMS_MAX: usize = 64;
 
+/// About what a stream takes: one of watches, and a range or a backup.
+const WATCH_STREAM_BYTES: usize = 2 << 10;
+const BULK_STREAM_BYTES: usize = 64 << 10;
+
 enum Item {
-    Watch(WatchResponse<Rc<SharedEvent>>),
+    Watch(WatchResponse<Events>),
     Chunk(Reply),
     Data(Bytes),
     End,
@@ -36,6 +41,7 @@ struct Flow {
     is_closed: Cell<bool>,
     task: Cell<Option<Waker>>,
     watch: Option<WatchStream>,
+    _reservation: Reservation,
 }
 
 impl Flow {
@@ -59,6 +65,7 @@ impl Streams {
     /// `items` ends with an [`Item::End`] or an error, or never.
     fn open<S>(
         &mut self,
+        service: &Service,
         id: u64,
         watch: Option<WatchStream>,
         items: impl FnOnce(Rc<Flow>) -> S,
@@ -72,6 +79,8 @@ impl Streams {
         if self.flows.len() == STREAMS_MAX || watch.is_none() && self.bulk_count == BULK_STREAMS_MAX {
             return Err(Error::TooManyRequests);
         }
+        let bytes = if watch.is_some() { WATCH_STREAM_BYTES } else { BULK_STREAM_BYTES };
+        let reservation = service.account().reserve(Class::Streams, bytes)?;
         self.bulk_count += usize::from(watch.is_none());
         let flow = Rc::new(Flow {
             id,
@@ -79,6 +88,7 @@ impl Streams {
             is_closed: Cell::new(false),
             task: Cell::new(None),
             watch,
+            _reservation: reservation,
         });
         self.flows.insert(id, flow.clone());
         let (gate, mut items) = (flow.clone(), items(flow.clone()));
@@ -96,17 +106,22 @@ impl Streams {
         Ok(flow)
     }
 
-    fn open_bulk(&mut self, id: u64, items: impl Stream<Item = Result<Item, Error>> + 'static) -> Result<(), Error> {
-        self.open(id, None, |_| Box::pin(items.chain(stream::iter([Ok(Item::End)])))).map(drop)
+    fn open_bulk(
+        &mut self,
+        service: &Service,
+        id: u64,
+        items: impl Stream<Item = Result<Item, Error>> + 'static,
+    ) -> Result<(), Error> {
+        self.open(service, id, None, |_| Box::pin(items.chain(stream::iter([Ok(Item::End)])))).map(drop)
     }
 
     pub fn range(&mut self, service: &Rc<Service>, caller: &Caller, id: u64, range: Range) -> Result<(), Error> {
         let chunk = |(header, result)| Item::Chunk(Reply { header, response: Response::Kv(OpResult::Range(result)) });
-        self.open_bulk(id, service.range_stream(caller.clone(), range).map_ok(chunk))
+        self.open_bulk(service, id, service.range_stream(caller.clone(), range).map_ok(chunk))
     }
 
     pub fn backup(&mut self, service: &Rc<Service>, caller: &Caller, id: u64, may_be_stale: bool) -> Result<(), Error> {
-        self.open_bulk(id, service.backup(caller.clone(), may_be_stale).map_ok(Item::Data))
+        self.open_bulk(service, id, service.backup(caller.clone(), may_be_stale).map_ok(Item::Data))
     }
 
     pub fn watch(
@@ -118,10 +133,10 @@ impl Streams {
     ) -> Result<(), Error> {
         let flow = match (self.flows.get(&id), &request) {
             (Some(flow), _) => flow.clone(),
-            (None, WatchRequest::Create(_)) => self.open(id, Some(service.watch()), |flow| {
+            (None, WatchRequest::Create(_)) => self.open(service, id, Some(service.watch()), |flow| {
                 stream::poll_fn(move |context| {
                     let watch = flow.watch.as_ref().expect("the flow was opened with a watch");
-                    watch.poll_next(context).map(|response| Some(Ok(Item::Watch(response))))
+                    watch.poll_next(context).map(|response| Some(response.map(Item::Watch)))
                 })
             })?,
             // The stream has ended, and the client has yet to hear of it.
@@ -147,14 +162,16 @@ impl Streams {
     }
 
     /// Encodes the streams' items, taking turns, while there is room.
-    pub fn poll(&mut self, replies: &Replies, context: &mut Context<'_>) {
+    pub fn poll(&mut self, service: &Service, replies: &Replies, context: &mut Context<'_>) {
         let mut previous = None;
         while replies.has_room()
             && let Some(Poll::Ready(Some((flow, item)))) =
                 self.items.as_mut().map(|items| items.poll_next_unpin(context))
         {
             let is_end = matches!(item, Ok(Item::End));
-            match item.and_then(|item| replies.put_within_budget(|out| put_item(out, flow.id, item, &mut previous))) {
+            match item.and_then(|item| {
+                replies.put_reserving(service.account(), |out| put_item(out, flow.id, item, &mut previous))
+            }) {
                 Ok(bytes) if !is_end => flow.credit_bytes.update(|credit| credit - (bytes - HEADER_BYTES) as i64),
                 Ok(_) => self.close(flow.id),
                 Err(error) => {
@@ -168,7 +185,7 @@ impl Streams {
 }
 
 /// A watch response, and where in the outbox its frame is.
-type Framed = (WatchResponse<Rc<SharedEvent>>, std::ops::Range<usize>);
+type Framed = (WatchResponse<Events>, std::ops::Range<usize>);
 
 /// Watches of the same keys get the same response one after another, so a frame is often a copy of the `previous`.
 fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed>) {
@@ -177,9 +194,14 @@ fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed
             Some((same, frame)) if *same == response => wire::repeat_frame(out, frame.clone(), id),
             _ => {
                 let start = out.len();
+                let encoder = match &response.notice {
+                    WatchNotice::Events { events, .. } => Some(events.encoder(Encoding::Native, wire::encode_event)),
+                    _ => None,
+                };
                 wire::put_watch_response(out, id, &response, |event| {
-                    event.encoded(Encoding::Native, wire::encode_event)
+                    encoder.as_ref().expect("the response has events").encoded(event)
                 });
+                drop(encoder);
                 *previous = Some((response, start..out.len()));
             }
         },

@@ -106,10 +106,11 @@ async fn serve(fleet: &Fleet, index: usize, shards: Vec<Shard>, letters: Unbound
     };
     let clients = glommio::executor().create_task_queue(Shares::default(), Latency::NotImportant, "clients");
     let seed = || u64::from_le_bytes(random_bytes());
+    let (matcher, account) = (fleet.shared.node().matcher(), fleet.shared.account().clone());
     let service = Service::new(
         fleet.shared.clone(),
         Core::new(fleet.shared.node().clone(), index, shards, fleet.shared.now(), seed()),
-        watch::Hub::new(fleet.watch_limits.clone(), seed()),
+        watch::Hub::new(fleet.watch_limits.clone(), matcher, index, account, seed()),
         Metrics::new(fleet.families.clone(), index),
         Box::new(move |task| {
             drop(glommio::spawn_local_into(task, clients).expect("the queue is never removed").detach())

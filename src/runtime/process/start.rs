@@ -15,7 +15,8 @@ use super::mail::{Arrival, ClientConnection, Letter, Mail};
 use super::preflight::Cores;
 use super::supervisor::Supervisor;
 use super::{logging, preflight};
-use crate::config::{Config, TlsOptions, available_memory_bytes, default_shard_count, urls};
+use crate::config::{Config, TlsOptions, default_shard_count, urls};
+use crate::engine::account::Account;
 use crate::engine::node::{Identity, Node};
 use crate::metrics::Families;
 use crate::runtime::disk::data_dir::DataDir;
@@ -25,7 +26,7 @@ use crate::runtime::net::listen::{self, Listener, Room};
 use crate::runtime::net::socket;
 use crate::runtime::net::tls::{CLIENT_PROTOCOLS, METRICS_PROTOCOLS, Tls};
 use crate::runtime::peer::{Door, Gate};
-use crate::serve::Shared;
+use crate::serve::{MemoryPlan, Shared};
 
 /// How long a client may be gone before its connection is closed.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
@@ -37,7 +38,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     run(config).map_err(|error| restart_to_rebuild(error, &data_dir, is_forcing))
 }
 
-fn run(config: Config) -> anyhow::Result<()> {
+fn run(mut config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     logging::start(&config.log)?;
     config.notes.iter().for_each(|note| tracing::warn!("{note}"));
@@ -82,13 +83,15 @@ fn run(config: Config) -> anyhow::Result<()> {
         "starting"
     );
 
+    let plan = MemoryPlan::new(config.memory_bytes, config.settings.quota_bytes, cpus.len());
+    let account = Account::new(plan.divide(&mut config.settings.limits, shard_count));
     let doorbells = Doorbells::new(cpus.len());
     let (mail, letters, reports) = Mail::new(cpus.len());
     let (cluster, member, client_urls) = (identity.cluster(), identity.member(), urls(&config.advertise_client));
     let named =
         Identity { cluster, member, name: config.founding.name, client_urls, shard_count, core_count: cpus.len() };
     let mut settings = config.settings;
-    settings.limits.fit_storage(shard_count, available_memory_bytes(), directory.free_bytes()?);
+    settings.limits.fit_storage(shard_count, config.memory_bytes, directory.free_bytes()?);
     let node = Node::new(named, settings, doorbells.clone());
     let fleet = Arc::new(Fleet {
         gate: Gate::new(
@@ -100,7 +103,7 @@ fn run(config: Config) -> anyhow::Result<()> {
             peer_tls.clone(),
             config.checks_peer_address,
         )?,
-        shared: Arc::new(Shared::new(node, config.limits)?),
+        shared: Arc::new(Shared::new(node, config.limits, account)?),
         families: Families::new(),
         doorbells,
         mail,

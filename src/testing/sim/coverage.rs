@@ -36,6 +36,8 @@ paths! {
     ReadCompacted: "a request named a compacted revision",
     WatchCompacted: "a watcher was told of a compaction",
     WatchFragment: "a revision reached a watcher in fragments",
+    BulkyReply: "a bulky reply was overtaken while it was encoded",
+    ReplyRefused: "a reply was too large to send",
     Upgrade: "a member of a cluster that holds data was upgraded",
     WatchRevoked: "a watch was ended because its reader had lost the permission",
     ValueKept: "a record said to keep a value",

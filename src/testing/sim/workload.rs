@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::cluster::{Cluster, Crash, peer_urls};
+use super::cluster::{Cluster, Crash, SLOW_CLIENT, peer_urls};
 use super::coverage::Path;
 use super::requests::{Requests, as_root, delete};
 use super::session::Session;
@@ -125,7 +125,8 @@ impl Workload {
         };
         let begun: Vec<_> = ops.into_iter().map(|op| self.begin(Request::Kv(op), session)).collect();
         let (place, calls) = (self.place(cluster), begun.iter().map(|(call, _)| call.clone()).collect());
-        let tickets = cluster.submit_together(ClientId::default(), place, calls);
+        let client = if self.requests.rng.bool() { SLOW_CLIENT } else { ClientId::default() };
+        let tickets = cluster.submit_together(client, place, calls);
         self.unanswered.extend(tickets.into_iter().map(|ticket| ticket.0).zip(begun));
     }
 

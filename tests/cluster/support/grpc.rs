@@ -57,6 +57,12 @@ impl Grpc {
         self.call("/v3lockpb.Lock/Lock", &[vec![0x0a], with_length(b"lock")].concat(), count);
     }
 
+    /// Starts a watch of a span, with the previous values.
+    pub fn watch(&mut self, key: &[u8], end: &[u8]) {
+        let create = [vec![0x0a], with_length(key), vec![0x12], with_length(end), vec![0x30, 1]].concat();
+        self.call("/etcdserverpb.Watch/Watch", &[vec![0x0a], with_length(&create)].concat(), 1);
+    }
+
     fn call(&mut self, path: &str, message: &[u8], count: u32) {
         let fields = [
             (":method", "POST"),
@@ -72,7 +78,8 @@ impl Grpc {
         let body = [vec![0; 4], with_length(message)].concat();
         let streams = (self.calls..self.calls + count).map(|call| 2 * call + 1);
         let calls = streams.flat_map(|id| [frame(HEADERS, END_HEADERS, id, &head), frame(DATA, END_STREAM, id, &body)]);
-        self.socket.write_all(&calls.flatten().collect::<Vec<_>>()).unwrap();
+        // A node that is full may have closed the connection.
+        self.socket.write_all(&calls.flatten().collect::<Vec<_>>()).ok();
         self.calls += count;
     }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use load::Load;
-pub use node::{Node, http};
+pub use node::{CAP_MIB, Node, http};
 use tempfile::TempDir;
 
 /// Only a fault makes a test wait this long, however busy the machine is.

@@ -11,7 +11,7 @@ use flotilla::client::{Client, Config, Credentials, Wait};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{PATIENCE, eventually, flotilla, scratch, wait_until};
+use super::{PATIENCE, eventually, flotilla, scratch, under_limit, wait_until};
 
 /// Below the ports that the kernel gives out, so nothing takes them while a node is down.
 const CLIENT_PORT: u16 = 12_379;
@@ -19,6 +19,7 @@ const PEER_PORT: u16 = 12_380;
 const METRICS_PORT: u16 = 12_381;
 /// Long enough that a busy machine causes no election. A closed connection starts one without it.
 const ELECTION_TIMEOUT: &str = "--election-timeout=10000";
+pub const CAP_MIB: usize = 256;
 const LOG_LINES_SHOWN: usize = 40;
 
 /// Dropping it kills the process, and shows its log if the test has failed.
@@ -57,6 +58,15 @@ impl Node {
     pub fn alone(flags: &[&str]) -> Self {
         let mut node = Self::new("alone", flags);
         node.start();
+        node.wait_until_serving();
+        node
+    }
+
+    /// One with a single shard and [`CAP_MIB`] of memory. The cap is on all that is mapped for writing, whether or not
+    /// it is ever touched, which is harsher than a control group's.
+    pub fn capped(flags: &[&str]) -> Self {
+        let mut node = Self::new("capped", &[&["--shards=1"], flags].concat());
+        node.start_with(under_limit(&format!("-c 0 && ulimit -S -d {}", CAP_MIB << 10)));
         node.wait_until_serving();
         node
     }

@@ -3,7 +3,7 @@
 //! Most end in their first step, which is taken as they arrive. Once a poll has had its share of those, the rest wait
 //! in line, as do those that turn out long. Clients take turns in every line.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,8 +26,6 @@ const FIRST_STEPS_MAX: usize = 8;
 const STARTS_PER_STEP: usize = 64;
 /// How long a job rests when another write holds what it needs.
 const BLOCKED_REST: Duration = Duration::from_millis(2);
-/// A job that waits pins history, so even one whose client keeps reading waits only this many timeouts longer.
-const REPRIEVE_TIMEOUTS_MAX: u32 = 8;
 
 pub(super) enum Work {
     /// From the state that this node exposes at `present`. Only a read that has to wait gets a pin.
@@ -68,11 +66,6 @@ pub(super) struct Jobs {
     first_step_keys: usize,
     ended: VecDeque<(OpenCall, Ending)>,
     garbage: Garbage,
-    /// The clients whose jobs may not begin, and whether nobody's long ones may.
-    held: BTreeSet<ClientId>,
-    pub are_long_held: bool,
-    /// The clients that have lately taken their results, each with the earliest that a job of theirs is refused.
-    reprieves: BTreeMap<ClientId, Moment>,
     next_sweep: Moment,
 }
 
@@ -107,30 +100,13 @@ impl Jobs {
             first_step_keys: 0,
             ended: VecDeque::new(),
             garbage: Garbage::default(),
-            held: BTreeSet::new(),
-            are_long_held: false,
-            reprieves: BTreeMap::new(),
             next_sweep: Moment::default(),
-        }
-    }
-
-    pub fn hold(&mut self, now: Moment, client: ClientId, is_held: bool) {
-        if is_held {
-            self.held.insert(client);
-            return;
-        }
-        self.held.remove(&client);
-        for line in self.lanes.iter_mut().map(|lane| &mut lane.waiting).chain([&mut self.untried]) {
-            if line.has_any_of(client) {
-                self.reprieves.insert(client, now + self.node.settings.request_timeout);
-            }
-            line.let_back_in(client);
         }
     }
 
     pub fn start(&mut self, now: Moment, pending: OpenCall, work: Work, out: &mut Outbox) {
         let job = Job { pending, work, rests_until: now };
-        if self.may_take_first_step() && !self.held.contains(&job.client()) {
+        if self.may_take_first_step() {
             self.take_first_step(now, job, out);
         } else {
             self.untried.push(job.client(), job.pinned(&self.node));
@@ -149,15 +125,15 @@ impl Jobs {
             self.refuse_waiting(now, Error::TooManyRequests);
         }
         while self.may_take_first_step()
-            && let Some(job) = self.untried.pop(&self.held)
+            && let Some(job) = self.untried.pop()
         {
             self.take_first_step(now, job, out);
         }
         self.first_step_keys = 0;
         for index in [READS, WRITES] {
             let lane = &mut self.lanes[index];
-            if lane.active.len() < ACTIVE_JOBS_MAX && !self.are_long_held {
-                lane.active.extend(lane.waiting.pop(&self.held));
+            if lane.active.len() < ACTIVE_JOBS_MAX {
+                lane.active.extend(lane.waiting.pop());
             }
             let next = lane.active.iter().position(|job| job.rests_until <= now);
             if let Some(job) = next.and_then(|next| lane.active.remove(next))
@@ -171,10 +147,9 @@ impl Jobs {
     /// True if a poll would take a step.
     pub fn is_ready(&self, now: Moment) -> bool {
         let is_ready = |Lane { waiting, active }: &Lane| {
-            active.iter().any(|job| job.rests_until <= now)
-                || waiting.has_turns() && active.len() < ACTIVE_JOBS_MAX && !self.are_long_held
+            active.iter().any(|job| job.rests_until <= now) || waiting.length() > 0 && active.len() < ACTIVE_JOBS_MAX
         };
-        self.untried.has_turns() || self.lanes.iter().any(is_ready) || !self.garbage.is_empty()
+        self.untried.length() > 0 || self.lanes.iter().any(is_ready) || !self.garbage.is_empty()
     }
 
     pub fn take_ended(&mut self) -> Option<(OpenCall, Ending)> {
@@ -203,9 +178,7 @@ impl Jobs {
         let lane = &mut self.lanes[job.lane()];
         if job.rests_until > now {
             self.end(job, Ending::Evaluated(None));
-        } else if job.is_numbered()
-            || lane.active.len() < ACTIVE_JOBS_MAX && !lane.waiting.has_turns() && !self.are_long_held
-        {
+        } else if job.is_numbered() || lane.active.len() < ACTIVE_JOBS_MAX && lane.waiting.length() == 0 {
             lane.active.push_back(job.pinned(&self.node));
         } else if lane.waiting.length() < limits.jobs_per_core_max || !lane.waiting.has_any_of(job.client()) {
             match &mut job.work {
@@ -256,12 +229,7 @@ impl Jobs {
 
     /// Refuses the jobs in line whose deadline is at or before `moment`.
     fn refuse_waiting(&mut self, moment: Moment, error: Error) {
-        self.reprieves.retain(|_, until| *until > moment);
-        let reprieve_max = self.node.settings.request_timeout * REPRIEVE_TIMEOUTS_MAX;
-        let is_late = |job: &Job| {
-            let reprieve = if self.reprieves.contains_key(&job.client()) { reprieve_max } else { Duration::ZERO };
-            job.pending.deadline + reprieve <= moment
-        };
+        let is_late = |job: &Job| job.pending.deadline <= moment;
         let lines = self.lanes.iter_mut().map(|lane| &mut lane.waiting).chain([&mut self.untried]);
         let late: Vec<_> = lines.flat_map(|line| line.take_due(is_late)).collect();
         late.into_iter().for_each(|job| self.end(job, Ending::Refused(error)));

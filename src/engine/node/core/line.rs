@@ -1,21 +1,20 @@
 //! A queue in which clients take turns, so that one with much to do delays another by only one item.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::engine::node::ClientId;
 
 pub(super) struct Line<T> {
     /// None is empty.
     queues: BTreeMap<ClientId, VecDeque<T>>,
-    /// Each client that has a queue is either here, once, or passed over.
+    /// Each client that has a queue is here, once.
     turns: VecDeque<ClientId>,
-    passed_over: BTreeSet<ClientId>,
     length: usize,
 }
 
 impl<T> Default for Line<T> {
     fn default() -> Self {
-        Self { queues: BTreeMap::new(), turns: VecDeque::new(), passed_over: BTreeSet::new(), length: 0 }
+        Self { queues: BTreeMap::new(), turns: VecDeque::new(), length: 0 }
     }
 }
 
@@ -28,10 +27,6 @@ impl<T> Line<T> {
         self.queues.contains_key(&client)
     }
 
-    pub fn has_turns(&self) -> bool {
-        !self.turns.is_empty()
-    }
-
     pub fn push(&mut self, client: ClientId, item: T) {
         let queue = self.queues.entry(client).or_default();
         self.turns.extend(queue.is_empty().then_some(client));
@@ -39,11 +34,7 @@ impl<T> Line<T> {
         self.length += 1;
     }
 
-    /// A client that is `held` when its turn comes gets no other until it is let back in.
-    pub fn pop(&mut self, held: &BTreeSet<ClientId>) -> Option<T> {
-        while let Some(client) = self.turns.pop_front_if(|client| held.contains(client)) {
-            self.passed_over.insert(client);
-        }
+    pub fn pop(&mut self) -> Option<T> {
         let client = self.turns.pop_front()?;
         let queue = self.queues.get_mut(&client).expect("a client in line has a queue");
         let item = queue.pop_front();
@@ -56,10 +47,6 @@ impl<T> Line<T> {
         item
     }
 
-    pub fn let_back_in(&mut self, client: ClientId) {
-        self.turns.extend(self.passed_over.take(&client));
-    }
-
     /// Takes from the front of each client's queue for as long as `is_due` holds.
     pub fn take_due(&mut self, is_due: impl Fn(&T) -> bool) -> Vec<T> {
         let mut due = Vec::new();
@@ -68,7 +55,6 @@ impl<T> Line<T> {
             !queue.is_empty()
         });
         self.turns.retain(|client| self.queues.contains_key(client));
-        self.passed_over.retain(|client| self.queues.contains_key(client));
         self.length -= due.len();
         due
     }
@@ -85,23 +71,19 @@ mod tests {
         line
     }
 
-    fn drain(line: &mut Line<u32>, held: &[u32]) -> Vec<u32> {
-        let held = held.iter().copied().map(ClientId).collect();
-        std::iter::from_fn(|| line.pop(&held)).collect()
+    fn drain(line: &mut Line<u32>) -> Vec<u32> {
+        std::iter::from_fn(|| line.pop()).collect()
     }
 
     #[test]
     fn clients_take_turns() {
-        assert_eq!(drain(&mut line_of(&[10, 11, 12, 20, 21, 30]), &[]), [10, 20, 30, 11, 21, 12]);
+        assert_eq!(drain(&mut line_of(&[10, 11, 12, 20, 21, 30])), [10, 20, 30, 11, 21, 12]);
     }
 
     #[test]
-    fn a_held_client_waits_until_it_is_let_back_in_or_its_items_are_due() {
+    fn items_that_are_due_leave_the_line() {
         let mut line = line_of(&[10, 11, 20, 30]);
-        assert_eq!(drain(&mut line, &[1, 3]), [20]);
-        assert!(!line.has_turns());
-        assert_eq!(line.take_due(|item| item % 10 == 0), [10, 30]);
-        [1, 1, 3].into_iter().for_each(|client| line.let_back_in(ClientId(client)));
-        assert_eq!((drain(&mut line, &[]), line.length()), (vec![11], 0));
+        assert_eq!(line.take_due(|item| item % 10 == 0), [10, 20, 30]);
+        assert_eq!((drain(&mut line), line.length()), (vec![11], 0));
     }
 }

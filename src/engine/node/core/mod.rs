@@ -16,7 +16,6 @@ mod waiting_reads;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use self::acks::{Lingering, Unacked};
@@ -36,10 +35,10 @@ use super::message::{Note, Sender};
 use super::shard_state::Policy;
 use super::shared::Standing;
 use super::{Call, Halt, Node, Output, Shard};
-use crate::api::{Error, MemberId, Revision};
+use crate::api::{Error, MemberId};
 use crate::engine::order::PositionCell;
 use crate::engine::storage::DiskCompletion;
-use crate::engine::types::{Moment, Position, Seq, ShardId};
+use crate::engine::types::{Moment, Position, ShardId};
 
 /// A little under the driver's 5 ms, so that each of its ticks counts.
 const TICK: Duration = Duration::from_millis(4);
@@ -83,7 +82,6 @@ pub struct Core {
     forwarder: Forwarder,
     answering: Answering,
     jobs: Jobs,
-    is_followed: bool,
     drain: Drain,
 }
 
@@ -138,7 +136,6 @@ impl Core {
             barrier: Barrier::default(),
             forwarder: Forwarder::default(),
             answering: Answering::default(),
-            is_followed: false,
             drain: Drain::default(),
         }
     }
@@ -154,27 +151,6 @@ impl Core {
 
     pub fn handle_disk(&mut self, shard: ShardId, completion: DiskCompletion) {
         self.shards[shard.index() / self.node.cores.len()].handle_disk(completion);
-    }
-
-    /// While a client is held, none of its ranges begins. They are refused once it has been held for a whole timeout.
-    pub fn hold_ranges_of(&mut self, client: super::ClientId, is_held: bool) {
-        self.jobs.hold(self.now, client, is_held);
-    }
-
-    /// Likewise, for every range that takes more than one step.
-    pub fn hold_long_ranges(&mut self, are_held: bool) {
-        self.jobs.are_long_held = are_held;
-    }
-
-    /// While there is a cursor, the core is woken as the frontier moves, and history is kept from there on.
-    pub fn follow(&mut self, cursor: Option<Revision>) {
-        if cursor.is_some() || self.is_followed {
-            self.node.cores[self.index].followed.store(cursor.map_or(i64::MAX, |revision| revision.0), Release);
-        }
-        if cursor.is_some() && !self.is_followed {
-            self.node.await_seq(self.index, Some(Seq(0)));
-        }
-        self.is_followed = cursor.is_some();
     }
 
     /// Hands the primacy over, finishes open calls and closes the logs. Each core then says [`Halt::Stopped`].
@@ -365,7 +341,7 @@ impl Core {
     /// Asks to be woken when the exposed frontier reaches what a call here waits for. True if it already has.
     fn await_visibility(&mut self) -> bool {
         let next = self.seen.exposed.next(false).seq;
-        let any_move = (self.is_followed || !self.waiting_reads.is_empty()).then_some(next);
+        let any_move = (!self.waiting_reads.is_empty()).then_some(next);
         let on_follower = [self.barrier.awaited_seq(), self.forwarder.awaited_seq(), any_move].into_iter().flatten();
         let awaited = on_follower.map(|seq| seq.max(next)).chain(self.awaited_ack()).min();
         self.node.await_seq(self.index, awaited);

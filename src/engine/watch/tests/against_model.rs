@@ -1,16 +1,22 @@
 //! Random writes, watches, compactions and slow readers. Each watch must get exactly the model's events.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use itertools::Itertools;
 
 use crate::api::{Error, Event, LeaseId, Revision, WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse};
+use crate::engine::account::{Account, Class, Reservation};
 use crate::engine::mvcc::{Replica, validate};
 use crate::engine::types::{Caller, Moment};
-use crate::engine::watch::{Hub, SharedEvent, StreamId, WatchLimits};
+use crate::engine::watch::{Events, Hub, Matcher, StreamId, WatchLimits};
 use crate::testing::fixture::{Generator, Store, lease_exists};
 use crate::testing::model::Model;
+
+const SCARCE_BYTES: usize = 30_000;
+const AMPLE_BYTES: usize = 1 << 30;
 
 struct Watch {
     create: WatchCreate,
@@ -46,9 +52,11 @@ impl Watch {
 }
 
 struct Client {
+    core: usize,
     stream: StreamId,
     /// The hub said that there is something to take, and it has not all been taken.
     woken: bool,
+    may_be_refused: bool,
     unanswered: VecDeque<WatchCreate>,
     watches: BTreeMap<WatchId, Watch>,
     /// Ended by compaction. A cancel of each is still answered, once.
@@ -63,20 +71,23 @@ struct Coverage {
     requested_notices: usize,
     timed_notices: usize,
     fell_back: usize,
+    evicted: usize,
 }
 
 impl Client {
-    fn open(hub: &mut Hub) -> Self {
+    fn open(hubs: &mut [Hub], core: usize) -> Self {
         Self {
-            stream: hub.open(),
+            core,
+            stream: hubs[core].open(),
             woken: false,
+            may_be_refused: hubs[core].account.class_bytes_max() < AMPLE_BYTES / 2,
             unanswered: VecDeque::new(),
             watches: BTreeMap::new(),
             overtaken: BTreeSet::new(),
         }
     }
 
-    fn check(&mut self, response: WatchResponse<Rc<SharedEvent>>, model: &Model, coverage: &mut Coverage) {
+    fn check(&mut self, response: WatchResponse<Events>, model: &Model, coverage: &mut Coverage) {
         let WatchResponse { id, revision, notice } = response;
         match notice {
             WatchNotice::Created => {
@@ -91,6 +102,7 @@ impl Client {
                 assert!(match error {
                     Error::Compacted => create.start_revision.0 < 0,
                     Error::WatchRangeEmpty => create.span.is_empty(),
+                    Error::TooManyRequests => self.may_be_refused,
                     _ => error == Error::DuplicateWatchId && self.watches.contains_key(&create.id),
                 });
             }
@@ -129,7 +141,11 @@ struct World<'a> {
     random: Generator,
     model: Model,
     store: Store,
-    hub: Hub,
+    hubs: Vec<Hub>,
+    /// What the node's other clients hold. In some runs it now and then takes all that it can.
+    traffic: Reservation,
+    /// The cores that have asked for a pump, or have been woken for one, a bit each.
+    due: Arc<AtomicU64>,
     now: Moment,
     clients: Vec<Client>,
     /// Watches repeat these, so that they form groups.
@@ -142,6 +158,16 @@ impl World<'_> {
         self.store.present().unwrap()
     }
 
+    fn wake(&self, core: usize) {
+        self.due.fetch_or(1 << core, Relaxed);
+    }
+
+    /// Any one core may be the one that does, and no other hears of it.
+    fn move_frontier(&mut self) {
+        let core = self.random.rng.usize(..self.hubs.len());
+        self.wake(core);
+    }
+
     fn write(&mut self) {
         let op = self.random.op(2);
         if self.random.one_in(40) {
@@ -152,6 +178,7 @@ impl World<'_> {
             assert_eq!(self.store.execute(&op), expected);
         }
         self.random.newest = self.present();
+        self.move_frontier();
     }
 
     /// Starts holding writes back, or commits or undoes those held.
@@ -162,7 +189,7 @@ impl World<'_> {
                 self.store.undo_above(held_at);
                 self.model.move_to(held_at);
             }
-            Some(_) => {}
+            Some(_) => self.move_frontier(),
         }
     }
 
@@ -175,7 +202,7 @@ impl World<'_> {
             self.store.compact(mark);
             self.store.reload(1000);
         } else {
-            let mark = self.hub.cursor().map_or(mark, |cursor| cursor.min(mark));
+            let mark = self.hubs[0].matcher.cursor().map_or(mark, |cursor| cursor.min(mark));
             for partition in &mut self.store.partitions {
                 partition.discard_step(mark, self.random.rng.usize(..100));
             }
@@ -210,24 +237,42 @@ impl World<'_> {
         if let WatchRequest::Create(create) = &request {
             self.clients[client].unanswered.push_back(create.clone());
         }
-        self.hub.handle(&self.store, self.now, self.clients[client].stream, request, &Caller::Anonymous);
+        let core = self.clients[client].core;
+        self.wake(core);
+        self.hubs[core].handle(&self.store, self.now, self.clients[client].stream, request, &Caller::Anonymous);
     }
 
-    fn pump(&mut self) -> bool {
-        let (mut ready, lagging) = (Vec::new(), self.hub.lagging_count());
-        let more = self.hub.pump(&self.store, self.now, &mut ready);
-        self.clients.iter_mut().for_each(|client| client.woken |= ready.contains(&client.stream));
-        self.coverage.fell_back += self.hub.lagging_count().saturating_sub(lagging);
-        more
+    fn pump(&mut self, core: usize) {
+        let (mut ready, hub) = (Vec::new(), &mut self.hubs[core]);
+        let lagging = hub.lagging_count();
+        self.due.fetch_and(!(1 << core), Relaxed);
+        self.due.fetch_or(u64::from(hub.pump(&self.store, self.now, &mut ready)) << core, Relaxed);
+        self.clients
+            .iter_mut()
+            .for_each(|client| client.woken |= client.core == core && ready.contains(&client.stream));
+        self.coverage.fell_back += hub.lagging_count().saturating_sub(lagging);
+    }
+
+    fn reopen(&mut self, client: usize) {
+        let Client { core, stream, .. } = self.clients[client];
+        self.hubs[core].close(stream);
+        self.wake(core);
+        self.clients[client] = Client::open(&mut self.hubs, core);
     }
 
     fn take(&mut self, client: usize, responses_max: usize) {
-        let client = &mut self.clients[client];
+        let Client { core, stream, woken, .. } = self.clients[client];
+        if woken && self.hubs[core].is_evicted(stream) {
+            self.coverage.evicted += 1;
+            return self.reopen(client);
+        }
+        let (client, hub) = (&mut self.clients[client], &mut self.hubs[core]);
         for _ in 0..if client.woken { responses_max } else { 0 } {
-            let Some(response) = self.hub.next(client.stream) else {
+            let Some(response) = hub.next(client.stream) else {
                 client.woken = false;
                 return;
             };
+            self.due.fetch_or(u64::from(hub.has_work()) << core, Relaxed);
             assert!(response.revision <= self.store.present().unwrap(), "an uncommitted revision was shown");
             client.check(response, &self.model, self.coverage);
         }
@@ -235,18 +280,24 @@ impl World<'_> {
 
     /// With only the wake-ups that the hub asks for, every watch must get all that it is owed.
     fn settle(&mut self) {
+        self.traffic.set(0);
         loop {
-            let more = self.pump();
             (0..self.clients.len()).for_each(|client| self.take(client, usize::MAX));
-            if !more && !self.hub.has_work() {
-                break;
-            }
+            // A hub that waits for memory is not woken: it finds out at its next tick.
+            let is_due = |core: &usize| self.due.load(Relaxed) & 1 << core != 0 || self.hubs[*core].may_feed_starved();
+            let due = (0..self.hubs.len()).filter(is_due).collect_vec();
+            let Some(core) = self.random.rng.choice(due) else { break };
+            self.pump(core);
         }
         assert!(self.clients.iter().all(|client| client.unanswered.is_empty()));
         for watch in self.clients.iter().flat_map(|client| client.watches.values()) {
             assert_eq!(watch.owed(&self.model, self.present()), []);
         }
-        assert_eq!((self.hub.lagging_count(), self.hub.buffered_bytes()), (0, 0));
+        assert!(self.hubs.iter().all(|hub| hub.lagging_count() == 0));
+        for hub in &mut self.hubs {
+            while hub.release() {}
+        }
+        assert_eq!(self.hubs[0].account.held_bytes(Class::Events), 0);
     }
 
     fn step(&mut self) {
@@ -254,10 +305,7 @@ impl World<'_> {
         self.now.0 += 1000;
         match self.random.rng.u16(..400) {
             0 => self.settle(),
-            1 => {
-                self.hub.close(self.clients[client].stream);
-                self.clients[client] = Client::open(&mut self.hub);
-            }
+            1 => self.reopen(client),
             2..=4 => self.compact(),
             5..=12 => self.hold_or_release(),
             13..=45 => self.request(client),
@@ -266,7 +314,8 @@ impl World<'_> {
                 let responses_max = self.random.rng.usize(..2 + 8 * client);
                 self.take(client, responses_max);
             }
-            121..=270 => drop(self.pump()),
+            121..=270 => self.pump(client % self.hubs.len()),
+            271..=274 => self.traffic.set(if self.traffic.bytes() == 0 { SCARCE_BYTES } else { 0 }),
             _ => self.write(),
         }
     }
@@ -278,13 +327,20 @@ fn every_watch_gets_the_events_of_the_model_once_and_in_order() {
     for seed in 0..48 {
         println!("seed {seed}");
         let limits = if seed % 4 == 0 { WatchLimits::default() } else { WatchLimits::tiny() };
-        let mut hub = Hub::new(limits, seed);
-        let clients = (0..3).map(|_| Client::open(&mut hub)).collect();
+        let (core_count, due) = (1 + seed as usize / 3 % 3, Arc::<AtomicU64>::default());
+        let account = Account::new(if seed % 4 == 1 { SCARCE_BYTES } else { AMPLE_BYTES });
+        let woken = due.clone();
+        let matcher = Matcher::new(core_count, move |core| _ = woken.fetch_or(1 << core, Relaxed));
+        let hub = |core| Hub::new(limits.clone(), matcher.clone(), core, account.clone(), seed);
+        let mut hubs = (0..core_count).map(hub).collect_vec();
+        let clients = (0..3).map(|client| Client::open(&mut hubs, client % core_count)).collect();
         let mut world = World {
             random: Generator::new(seed, 5 + seed as usize),
             model: Model::default(),
             store: Store::new([1, 2, 7][seed as usize % 3]),
-            hub,
+            hubs,
+            traffic: account.open(Class::Traffic),
+            due,
             now: Moment(0),
             clients,
             recent: Vec::new(),
@@ -292,10 +348,13 @@ fn every_watch_gets_the_events_of_the_model_once_and_in_order() {
         };
         (0..1500).for_each(|_| world.step());
         world.settle();
-        world.clients.iter().for_each(|client| world.hub.close(client.stream));
-        assert_eq!((world.hub.cursor(), world.hub.audience.groups.len(), world.hub.timers.len()), (None, 0, 0));
+        (0..world.clients.len()).for_each(|client| world.reopen(client));
+        world.settle();
+        assert_eq!((matcher.cursor(), account.held_bytes(Class::Streams)), (None, 0));
+        assert!(world.hubs.iter().all(|hub| hub.groups.is_empty() && hub.timers.is_empty() && hub.streams.len() <= 3));
     }
-    let Coverage { fragments, compacted, requested_notices, timed_notices, fell_back } = coverage;
+    let Coverage { fragments, compacted, requested_notices, timed_notices, fell_back, evicted } = coverage;
+    assert!(evicted > 0);
     assert!(
         [fragments, compacted, requested_notices, timed_notices, fell_back].iter().all(|&n| n > 20),
         "{coverage:?}"

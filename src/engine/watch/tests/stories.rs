@@ -1,15 +1,14 @@
 //! etcd's watch rules one by one, the faults that such stores have had, and the bounds on work and memory.
 
-use std::cell::Cell;
 use std::time::Duration;
 
-use bytes::Bytes;
 use itertools::Itertools;
 
 use crate::api::{Error, Revision, Span, WatchCreate, WatchId, WatchNotice, WatchRequest};
+use crate::engine::account::{Account, Class};
 use crate::engine::types::{Caller, Moment};
 use crate::engine::watch::queue::Response;
-use crate::engine::watch::{Encoding, Hub, StreamId, WatchLimits};
+use crate::engine::watch::{Hub, Matcher, StreamId, WatchLimits};
 use crate::testing::fixture::{Store, delete, put, txn};
 
 struct Rig {
@@ -45,8 +44,16 @@ fn revisions(responses: &[Response]) -> Vec<i64> {
 
 impl Rig {
     fn new(limits: WatchLimits) -> Self {
-        let mut hub = Hub::new(limits, 1);
+        Self::with_memory(limits, 1 << 30)
+    }
+
+    fn with_memory(limits: WatchLimits, account_bytes: usize) -> Self {
+        let mut hub = Hub::new(limits, Matcher::new(1, drop), 0, Account::new(account_bytes), 1);
         Self { store: Store::new(3), stream: hub.open(), hub, now: Moment(0) }
+    }
+
+    fn buffered_bytes(&self) -> usize {
+        self.hub.account.held_bytes(Class::Events)
     }
 
     fn send(&mut self, request: WatchRequest) {
@@ -235,10 +242,10 @@ fn catching_up_takes_small_steps_and_bounded_memory() {
     rig.watch(from(Span::all(), 1));
     let mut buffered = vec![0];
     while rig.pump() {
-        buffered.push(rig.hub.buffered_bytes());
+        buffered.push(rig.buffered_bytes());
     }
     assert!(buffered.iter().tuple_windows().all(|(before, after)| after - before < 40_000));
-    assert!(rig.hub.buffered_bytes() < 100_000);
+    assert!(rig.buffered_bytes() < 100_000);
     assert_eq!(revisions(&rig.drain()), (2..20_002).collect_vec());
 }
 
@@ -254,7 +261,7 @@ fn a_watch_half_a_million_revisions_behind_catches_up_in_steps_between_which_wri
     while rig.hub.lagging_count() > 0 {
         rig.store.run(put("meanwhile", ""));
         rig.pump();
-        assert!(rig.hub.buffered_bytes() < limits.stream_buffer_bytes_max);
+        assert!(rig.buffered_bytes() < limits.stream_buffer_bytes_max);
         let step = revisions(&std::iter::from_fn(|| rig.hub.next(rig.stream)).collect_vec());
         assert!((1..=3 * limits.step_work).contains(&step.len()), "{}", step.len());
         assert!(step.iter().copied().eq(next..next + step.len() as i64));
@@ -319,7 +326,7 @@ fn a_stream_that_is_not_read_stops_growing_and_holds_no_other_back() {
         rig.store.run(put("k", ""));
         assert_eq!(revisions(&rig.drain()), [revision]);
     }
-    assert!(rig.hub.buffered_bytes() < WatchLimits::tiny().stream_buffer_bytes_max);
+    assert!(rig.buffered_bytes() < WatchLimits::tiny().stream_buffer_bytes_max);
     rig.store.compact(Revision(500));
     rig.stream = stalled;
     let responses = rig.drain();
@@ -330,7 +337,7 @@ fn a_stream_that_is_not_read_stops_growing_and_holds_no_other_back() {
 
 #[test]
 fn only_a_watch_that_asked_gets_a_large_revision_in_fragments() {
-    let mut rig = Rig::new(WatchLimits { fragment_bytes: 300, ..WatchLimits::default() });
+    let mut rig = Rig::new(WatchLimits { fragment_bytes: 250, ..WatchLimits::default() });
     rig.watch(WatchCreate { fragment: true, ..from(Span::all(), 0) });
     rig.watch(from(Span::all(), 0));
     rig.drain();
@@ -340,30 +347,8 @@ fn only_a_watch_that_asked_gets_a_large_revision_in_fragments() {
 }
 
 #[test]
-fn an_event_is_encoded_once_for_all_its_watchers() {
-    let mut rig = Rig::new(WatchLimits::default());
-    for span in [Span::key("k"), Span::key("k"), Span::prefix("k"), Span::all()] {
-        rig.watch(from(span, 0));
-    }
-    rig.drain();
-    rig.store.run(put("k", "v"));
-    let encodings = Cell::new(0);
-    let encode = |response: Response| {
-        let WatchNotice::Events { events, .. } = response.notice else { panic!("only events are due") };
-        let encoded = events[0].encoded(Encoding::Native, |event| {
-            encodings.set(encodings.get() + 1);
-            Bytes::copy_from_slice(event.kv.value())
-        });
-        encoded.clone()
-    };
-    assert_eq!(rig.drain().into_iter().map(encode).collect_vec(), ["v"; 4]);
-    assert_eq!(encodings.get(), 1);
-}
-
-#[test]
 fn watches_past_a_limit_are_refused_and_unread_answers_stop_growing() {
-    let mut rig =
-        Rig::new(WatchLimits { watches_per_stream_max: 2, hub_watch_bytes_max: 2000, ..WatchLimits::default() });
+    let mut rig = Rig::with_memory(WatchLimits { watches_per_stream_max: 2, ..WatchLimits::default() }, 5600);
     for key in ["a", &"long".repeat(400), "b", "c"] {
         rig.watch(from(Span::key(key.to_owned()), 0));
     }

@@ -1,7 +1,6 @@
 //! The Election service.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::stream;
@@ -10,7 +9,6 @@ use prost::Message;
 use super::queue::{Place, Queue, changes_after, next_events, transact};
 use super::{header, only_header};
 use crate::api::{Header, KeyValue, LeaseId, Revision, Span, WatchCreate};
-use crate::engine::watch::SharedEvent;
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::outbound::{Chunk, Fields, Replies, Writer, batched};
 use crate::protocol::etcd::proto;
@@ -52,13 +50,17 @@ pub async fn leader(session: Session, message: Bytes) -> Result<Chunk, Status> {
     let queue = Queue::new(session, &proto::LeaderRequest::decode(message)?.name);
     let (header, head) = queue.head().await?;
     let head = head.ok_or(Status::fixed(Code::Unknown, "election: no leader"))?;
-    Chunk::budgeted(queue.session.service.shared(), &Leader(header, head), true)
+    Chunk::reserving(queue.session.service.account(), &Leader(header, head))
 }
 
 pub fn observe(session: Session, message: Bytes) -> Result<Replies, Status> {
     let queue = Queue::new(session, &proto::LeaderRequest::decode(message)?.name);
+    let account = queue.session.service.account().clone();
     let observer = Observer { queue, reign: None, unreported: VecDeque::new() };
-    Ok(batched(stream::try_unfold(observer, |mut observer| async { Ok(Some((observer.next().await?, observer))) })))
+    Ok(batched(
+        account,
+        stream::try_unfold(observer, |mut observer| async { Ok(Some((observer.next().await?, observer))) }),
+    ))
 }
 
 /// A `LeaderResponse`.
@@ -75,7 +77,7 @@ struct Observer {
     queue: Queue,
     /// A watch on the present leader's key.
     reign: Option<WatchStream>,
-    unreported: VecDeque<Rc<SharedEvent>>,
+    unreported: VecDeque<KeyValue>,
 }
 
 impl Observer {
@@ -85,8 +87,8 @@ impl Observer {
             if self.unreported.is_empty() {
                 self.unreported = next_events(reign).await?.into();
             }
-            if let Some(change) = self.unreported.pop_front().filter(|change| !change.event.kv.is_deletion()) {
-                return Ok(self.as_of_change(&change));
+            if let Some(change) = self.unreported.pop_front().filter(|change| !change.is_deletion()) {
+                return Ok(self.as_of_change(change));
             }
         }
         self.reign = None;
@@ -104,15 +106,15 @@ impl Observer {
             if let Some(head) = head {
                 return Ok(Leader(header, head));
             }
-            let arrivals = WatchCreate { no_deletes: true, ..changes_after(header.revision, self.queue.span()) };
-            if let Some(first) = next_events(&self.queue.watch([arrivals]).await?).await?.first() {
+            let arrivals =
+                WatchCreate { no_deletes: true, ..changes_after(header.revision, self.queue.keys.span.clone()) };
+            if let Some(first) = next_events(&self.queue.watch([arrivals]).await?).await?.into_iter().next() {
                 return Ok(self.as_of_change(first));
             }
         }
     }
 
-    fn as_of_change(&self, change: &SharedEvent) -> Leader {
-        let kv = change.event.kv.clone();
+    fn as_of_change(&self, kv: KeyValue) -> Leader {
         Leader(Header { revision: kv.mod_revision(), ..self.queue.session.service.node().header() }, kv)
     }
 }

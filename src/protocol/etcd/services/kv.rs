@@ -89,7 +89,7 @@ pub fn range_stream(Session { service, caller }: Session, message: Bytes) -> Res
         let piece = pieces.next().await?;
         let is_last = pieces.as_mut().peek().await.is_none();
         let chunk = piece.map_err(Status::from).and_then(|(header, result)| {
-            Chunk::budgeted(service.shared(), &RangePiece { header: is_last.then_some(header), result: &result }, true)
+            Chunk::reserving(service.account(), &RangePiece { header: is_last.then_some(header), result: &result })
         });
         Some((chunk, (service, pieces)))
     });

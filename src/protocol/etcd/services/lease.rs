@@ -37,6 +37,7 @@ pub fn list(_: Bytes) -> Result<Request, Status> {
 }
 
 pub fn keep_alive(mut session: Session, requests: Requests) -> Replies {
+    let account = session.service.account().clone();
     let is_admitted = Rc::new(Cell::new(false));
     let renewals = requests.map(move |message| {
         if is_admitted.get() {
@@ -46,7 +47,7 @@ pub fn keep_alive(mut session: Session, requests: Requests) -> Replies {
         let is_admitted = Rc::clone(&is_admitted);
         async move { Tenure::of(&call?.await?).inspect(|_| is_admitted.set(true)) }
     });
-    batched(renewals.buffered(RENEWALS_IN_FLIGHT_MAX))
+    batched(account, renewals.buffered(RENEWALS_IN_FLIGHT_MAX))
 }
 
 pub fn granted(answer: Answer<'_>) -> Result<Chunk, Status> {

@@ -28,7 +28,7 @@ pub struct Answer<'a> {
 
 impl Answer<'_> {
     fn encode(&self, message: &impl Fields) -> Result<Chunk, Status> {
-        Chunk::budgeted(self.shared, message, !self.reply.reports_change())
+        Chunk::whole(message)
     }
 }
 

@@ -1,20 +1,16 @@
-//! The queue behind a lock or an election: one leased key per contender under `name/`, served oldest first.
-//!
-//! The keys are those of the Go client's `concurrency` package, so its users and these services share a queue.
+//! A contender in a [`LockQueue`], on behalf of a client of the Lock or Election service.
 
 use std::future::poll_fn;
-use std::rc::Rc;
 
 use bytes::Bytes;
 
 use super::MISMATCH;
+use crate::api::lock_queue::{LockQueue, found};
 use crate::api::{
     Compare, CompareOperator, CompareTarget, Delete, Error, Header, KeyValue, LeaseId, LeaseRequest, Op, OpResult, Put,
-    Range, Request, Response, Revision, SortOrder, SortTarget, Span, Txn, TxnResult, WatchCreate, WatchNotice,
-    WatchRequest,
+    Range, Request, Response, Revision, Span, Txn, TxnResult, WatchCreate, WatchNotice, WatchRequest,
 };
 use crate::engine::types::Caller;
-use crate::engine::watch::SharedEvent;
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::status::{Code, Status};
 use crate::serve::WatchStream;
@@ -29,7 +25,7 @@ pub fn relayed(error: Error) -> Status {
 
 pub struct Queue {
     pub session: Session,
-    prefix: Bytes,
+    pub keys: LockQueue,
 }
 
 /// A contender's key. `created` tells it from a later key of the same name.
@@ -63,27 +59,13 @@ pub async fn transact(session: &Session, txn: Txn) -> Result<(Header, TxnResult)
     Ok((reply.header, result))
 }
 
-/// The first key that the transaction's only step read.
-fn found(mut result: TxnResult) -> Option<KeyValue> {
-    let OpResult::Range(range) = result.steps.pop()?.result else { return None };
-    range.kvs.into_iter().next()
-}
-
 impl Queue {
     pub fn new(session: Session, name: &[u8]) -> Self {
-        Self { session, prefix: [name, b"/"].concat().into() }
-    }
-
-    pub fn span(&self) -> Span {
-        Span::prefix(self.prefix.clone())
-    }
-
-    fn by_age(&self, sort_order: SortOrder) -> Range {
-        Range { span: self.span(), sort_order, sort_target: SortTarget::Create, limit: 1, ..Range::default() }
+        Self { session, keys: LockQueue::new(name) }
     }
 
     pub async fn head(&self) -> Result<(Header, Option<KeyValue>), Status> {
-        let read = Txn { success: vec![Op::Range(self.by_age(SortOrder::Ascend))], ..Txn::default() };
+        let read = Txn { success: vec![Op::Range(self.keys.head())], ..Txn::default() };
         let (header, result) = transact(&self.session, read).await?;
         Ok((header, found(result)))
     }
@@ -91,8 +73,7 @@ impl Queue {
     /// Takes a place at the back. If the lease has one already it is kept, and its key is returned too.
     pub async fn join(&self, lease: LeaseId, value: Bytes) -> Result<(Place, Option<KeyValue>), Status> {
         let lease = if lease == LeaseId::NONE { self.grant().await? } else { lease };
-        let sign = if lease.0 < 0 { "-" } else { "" };
-        let key = Bytes::from([&self.prefix, format!("{sign}{:x}", lease.0.unsigned_abs()).as_bytes()].concat());
+        let key = self.keys.key_of(lease);
         let vacant = Place { key: key.clone(), created: Revision(0), lease };
         let read = Op::Range(Range { span: Span::key(key), ..Range::default() });
         let (header, result) = transact(&self.session, Txn { failure: vec![read], ..vacant.announce(value) }).await?;
@@ -112,7 +93,7 @@ impl Queue {
     pub async fn wait_for_turn(&self, place: &Place) -> Result<Option<Header>, Status> {
         let mut departure = Departure { session: &self.session, place: None };
         loop {
-            let older = Range { max_create_revision: place.created.previous(), ..self.by_age(SortOrder::Descend) };
+            let older = self.keys.ahead_of(place.created);
             let (header, result) = transact(&self.session, place.guard(Op::Range(older))).await?;
             let is_held = result.succeeded;
             let Some(ahead) = found(result) else {
@@ -139,12 +120,14 @@ pub fn changes_after(revision: Revision, span: Span) -> WatchCreate {
     WatchCreate { span, start_revision: revision.next(), ..WatchCreate::default() }
 }
 
-/// The next events, or none if a compaction ended a watch: then the caller reads the present again.
-pub async fn next_events(stream: &WatchStream) -> Result<Vec<Rc<SharedEvent>>, Status> {
+/// The next changes, or none if a compaction ended a watch: then the caller reads the present again.
+pub async fn next_events(stream: &WatchStream) -> Result<Vec<KeyValue>, Status> {
     loop {
-        match poll_fn(|context| stream.poll_next(context)).await.notice {
+        match poll_fn(|context| stream.poll_next(context)).await.map_err(relayed)?.notice {
             WatchNotice::Created | WatchNotice::Progress => {}
-            WatchNotice::Events { events, .. } => return Ok(events),
+            WatchNotice::Events { events, .. } => {
+                return Ok(events.iter().map(|shared| shared.event.kv.clone()).collect());
+            }
             WatchNotice::Canceled | WatchNotice::Compacted(_) => return Ok(Vec::new()),
             WatchNotice::Refused(error) => return Err(relayed(error)),
         }

@@ -69,12 +69,12 @@ fn transactions_nest_to_the_limit_and_no_further() {
 }
 
 #[test]
-fn a_request_keeps_its_share_of_the_budget_until_it_is_dropped() {
-    let permit = Arc::new(());
-    let request = kv::txn(charged(nested(2).encode_to_vec().into(), Arc::clone(&permit))).unwrap();
-    assert_eq!(Arc::strong_count(&permit), 2);
+fn a_request_keeps_its_reservation_until_it_is_dropped() {
+    let reservation = Arc::new(());
+    let request = kv::txn(charged(nested(2).encode_to_vec().into(), Arc::clone(&reservation))).unwrap();
+    assert_eq!(Arc::strong_count(&reservation), 2);
     drop(request);
-    assert_eq!(Arc::strong_count(&permit), 1);
+    assert_eq!(Arc::strong_count(&reservation), 1);
 }
 
 #[test]

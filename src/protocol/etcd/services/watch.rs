@@ -3,24 +3,44 @@
 use std::rc::Rc;
 use std::task::Poll;
 
-use bytes::Bytes;
-use futures::{FutureExt, TryStreamExt, stream};
+use bytes::Buf;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use prost::Message;
 
 use crate::api::{
     Error, Event, Header, Revision, Span, WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse,
 };
-use crate::engine::watch::{Encoding, SharedEvent};
+use crate::engine::watch::{Encoding, Events};
 use crate::protocol::etcd::call::Session;
+use crate::protocol::etcd::framing::put_prefix;
 use crate::protocol::etcd::inbound::Requests;
-use crate::protocol::etcd::outbound::{Fields, Replies, Writer, batched};
+use crate::protocol::etcd::outbound::{BATCH_BYTES, Chunk, Fields, Replies, Writer, checked_length};
 use crate::protocol::etcd::proto;
-use crate::protocol::etcd::status::Status;
+use crate::protocol::etcd::status::{Code, Status};
+use crate::protocol::etcd::watch_writer::{Layout, WatchWriter};
 
-/// The client's requests and the node's header are read once for a run of this many ready responses.
-const RUN_RESPONSES_MAX: u32 = 256;
+/// With this code etcd's clients resume their watches by themselves.
+const EVICTED: Status = Status::fixed(Code::Unavailable, "flotilla: the watch was not read while memory was short");
 
-pub fn watch(Session { service, caller }: Session, mut requests: Requests) -> Replies {
+static MESSAGES: Layout = Layout {
+    encoding: Encoding::Protobuf,
+    head: |fields, events_bytes, out| {
+        put_prefix(checked_length(fields.len() + events_bytes)?, out);
+        out.extend_from_slice(fields);
+        Ok(())
+    },
+    event: encode_event,
+    separator_bytes: 0,
+    tail_after_events: &[],
+    chunk_bytes_max: BATCH_BYTES,
+    responses_share_chunks: true,
+};
+
+pub fn watch(session: Session, requests: Requests) -> Replies {
+    watch_in(&MESSAGES, session, requests)
+}
+
+pub fn watch_in(layout: &'static Layout, Session { service, caller }: Session, mut requests: Requests) -> Replies {
     let watches = Rc::new(service.watch());
     let sender = Rc::clone(&watches);
     let mut forwarding = async move {
@@ -33,37 +53,41 @@ pub fn watch(Session { service, caller }: Session, mut requests: Requests) -> Re
     }
     .boxed_local()
     .fuse();
-    let (mut header, mut run_left) = (Header::default(), 0);
-    batched(stream::poll_fn(move |context| {
-        loop {
-            let is_new_run = run_left == 0;
-            if is_new_run {
-                // The watches outlive the end of the requests: the gateway's clients send one and only listen.
-                if let Poll::Ready(Err(status)) = forwarding.poll_unpin(context) {
-                    return Poll::Ready(Some(Err(status)));
-                }
-                (header, run_left) = (service.node().header(), RUN_RESPONSES_MAX);
-            }
-            if let Poll::Ready(response) = watches.poll_next(context) {
-                // etcd's clients drop the reason why one watch was canceled, but report the error that ends a stream.
-                if let WatchNotice::Refused(error) = response.notice
-                    && response.id != WatchId::NONE
-                    && !watches.has_watches()
-                {
+    let (mut writer, mut fields) = (WatchWriter::default(), Vec::new());
+    let next_chunk = stream::poll_fn(move |context| {
+        // The watches outlive the end of the requests: the gateway's clients send one and only listen.
+        let _ = forwarding.poll_unpin(context)?;
+        let (header, account, mut chunk) = (service.node().header(), service.account(), Chunk::default());
+        while (!chunk.has_remaining() || layout.responses_share_chunks && chunk.has_room(account))
+            && let Poll::Ready(response) = watches.poll_next(context).map_err(|_| EVICTED)?
+        {
+            // etcd's clients drop the reason why one watch was canceled, but report the error that ends a stream.
+            if let WatchNotice::Refused(error) = response.notice
+                && response.id != WatchId::NONE
+                && !watches.has_watches()
+            {
+                if !chunk.has_remaining() {
                     return Poll::Ready(Some(Err(error.into())));
                 }
-                run_left -= 1;
-                return Poll::Ready(Some(Ok(Notice {
-                    header: Header { revision: response.revision, ..header },
-                    response,
-                })));
+                watches.put_back(response);
+                break;
             }
-            run_left = 0;
-            if is_new_run {
-                return Poll::Pending;
+            let notice = Notice { header: Header { revision: response.revision, ..header }, response };
+            fields.clear();
+            notice.write(&mut fields);
+            let WatchNotice::Events { events, .. } = &notice.response.notice else {
+                (layout.head)(&fields, 0, chunk.buffer())?;
+                continue;
+            };
+            if !writer.write(layout, &fields, events, &mut chunk, account)? {
+                watches.put_back(notice.response);
+                context.waker().wake_by_ref();
+                break;
             }
         }
-    }))
+        if chunk.has_remaining() { Poll::Ready(Some(Ok(chunk))) } else { Poll::Pending }
+    });
+    next_chunk.boxed_local()
 }
 
 /// `None` for a kind of request that a later etcd may add.
@@ -87,10 +111,10 @@ fn request_of(request: proto::WatchRequest) -> Option<WatchRequest> {
     })
 }
 
-/// A `WatchResponse`, by the field numbers of `watch.proto`.
+/// A `WatchResponse` but for its events, by the field numbers of `watch.proto`.
 struct Notice {
     header: Header,
-    response: WatchResponse<Rc<SharedEvent>>,
+    response: WatchResponse<Events>,
 }
 
 impl Fields for Notice {
@@ -100,12 +124,7 @@ impl Fields for Notice {
         out.message(1, &self.header);
         out.signed(2, self.response.id.0);
         match &self.response.notice {
-            WatchNotice::Events { events, fragment } => {
-                out.flag(7, *fragment);
-                for event in events {
-                    out.bytes(11, event.encoded(Encoding::Protobuf, encode_event));
-                }
-            }
+            WatchNotice::Events { fragment, .. } => out.flag(7, *fragment),
             WatchNotice::Progress => {}
             WatchNotice::Created => out.flag(CREATED, true),
             WatchNotice::Canceled => out.flag(CANCELED, true),
@@ -140,8 +159,10 @@ impl Fields for Event {
     }
 }
 
-fn encode_event(event: &Event) -> Bytes {
-    let mut bytes = Vec::with_capacity(event.length());
-    event.write(&mut bytes);
-    bytes.into()
+/// As one of a response's `events`.
+pub fn encode_event(event: &Event) -> Vec<u8> {
+    let length = event.length();
+    let mut bytes = Vec::with_capacity(1 + prost::length_delimiter_len(length) + length);
+    bytes.message(11, event);
+    bytes
 }

@@ -68,13 +68,16 @@ impl Cluster {
             Input::Submit(calls) => {
                 let is_taken_whole =
                     in_columns(&calls).is_some_and(|puts| executor.core.submit_puts(clock, calls[0].0, puts));
-                let answers = if is_taken_whole { Vec::new() } else { executor.core.submit(clock, calls) };
+                let answers = if is_taken_whole {
+                    Vec::new()
+                } else {
+                    executor.core.submit(clock, executor.connection.sift(calls))
+                };
                 if !answers.is_empty() {
                     self.observe(to.place);
                 }
-                answers.into_iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome));
+                answers.into_iter().for_each(|(ticket, outcome)| self.reply(to, ticket, outcome));
             }
-            Input::HoldRanges(client, is_held) => executor.core.hold_ranges_of(client, is_held),
             Input::Message { from, bytes } => {
                 self.trace = xxh3_64_with_seed(&bytes, self.trace);
                 let message = PeerMessage::decode(bytes).expect("a peer's message decodes");
@@ -137,10 +140,10 @@ impl Cluster {
         for output in outputs {
             match output {
                 Output::Replies(answers) => {
-                    answers.into_iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome))
+                    answers.into_iter().for_each(|(ticket, outcome)| self.reply(address, ticket, outcome))
                 }
                 Output::PutReplies(answers) => {
-                    answers.iter().for_each(|(ticket, outcome)| self.answer(ticket, outcome))
+                    answers.iter().for_each(|(ticket, outcome)| self.reply(address, ticket, outcome))
                 }
                 Output::Send { to, message } => self.send(address, to, &message),
                 Output::Disk { request, .. } => self.begin_disk_request(address, request),
@@ -149,6 +152,7 @@ impl Cluster {
                 Output::Halt(halt) => self.executor(address).halt = Some(halt),
             }
         }
+        self.serve_slow_client(address);
         if let Some(halt) = self.executor(address).halt.clone()
             && self.cores(address.place).all(|address| self.executor(address).halt.is_some())
         {

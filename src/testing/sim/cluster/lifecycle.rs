@@ -8,6 +8,7 @@ use slab::Slab;
 use super::machine::{Executor, FakeHost, Machine, Process};
 use super::{Cluster, Input};
 use crate::api::{ClusterId, Error, MemberId, Revision};
+use crate::engine::account::Account;
 use crate::engine::meta::Format;
 use crate::engine::node::{Core, Halt, Identity, Node, Shard, Ticket};
 use crate::engine::storage::{DiskRequest, FileName, ShardStorage, StorageError};
@@ -16,6 +17,9 @@ use crate::engine::watch::{self, Hub};
 use crate::testing::sim::agenda::up_to;
 use crate::testing::sim::coverage::Path;
 use crate::testing::sim::disk::FakeDisk;
+
+/// So small that memory is often short.
+const ACCOUNT_BYTES: usize = 48 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Crash {
@@ -52,9 +56,11 @@ impl Cluster {
         for id in ShardSet::all(shard_count).iter() {
             owned[id.index() % core_count].push(Shard::open(&node, id, &mut machine.disk, now)?);
         }
+        let account = Account::new(ACCOUNT_BYTES);
         let executor = |(index, shards)| Executor {
             core: Core::new(node.clone(), index, shards, now, self.rng.u64(..)),
-            hub: Hub::new(watch::WatchLimits::tiny(), self.rng.u64(..)),
+            hub: Hub::new(watch::WatchLimits::tiny(), node.matcher(), index, account.clone(), self.rng.u64(..)),
+            connection: Default::default(),
             poll_at: Moment(u64::MAX),
             busy_polls: 0,
             paused_until: Moment(0),
@@ -62,7 +68,8 @@ impl Cluster {
         };
         let cores = owned.into_iter().enumerate().map(executor).collect();
         let floor = self.history.position();
-        machine.process = Some(Process { node, host, cores, disk_requests: Slab::new(), floor, checked: None });
+        machine.process =
+            Some(Process { node, host, account, cores, disk_requests: Slab::new(), floor, checked: None });
         self.cores(place).for_each(|address| self.poll_soon(address));
         self.shake_hands(place);
         Ok(())

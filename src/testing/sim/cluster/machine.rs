@@ -9,7 +9,9 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use slab::Slab;
 
+use super::replies::Connection;
 use crate::api::MemberId;
+use crate::engine::account::Account;
 use crate::engine::meta::Format;
 use crate::engine::node::{Core, Halt, Host, Node};
 use crate::engine::storage::DiskRequest;
@@ -65,6 +67,7 @@ impl Machine {
 pub struct Process {
     pub node: Arc<Node>,
     pub host: Arc<FakeHost>,
+    pub account: Arc<Account>,
     pub cores: Vec<Executor>,
     /// The requests in flight.
     pub disk_requests: Slab<DiskRequest>,
@@ -77,6 +80,7 @@ pub struct Process {
 pub struct Executor {
     pub core: Core,
     pub hub: Hub,
+    pub connection: Connection,
     pub poll_at: Moment,
     pub busy_polls: u32,
     pub paused_until: Moment,

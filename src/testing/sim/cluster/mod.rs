@@ -10,6 +10,7 @@ mod machine;
 mod operator;
 mod repair;
 mod replicas;
+mod replies;
 mod safeguards;
 mod salvage;
 mod watches;
@@ -23,6 +24,7 @@ use fastrand::Rng;
 
 pub use self::lifecycle::Crash;
 use self::machine::Machine;
+pub use self::replies::SLOW_CLIENT;
 use self::safeguards::Safeguards;
 use self::watches::Watcher;
 pub use self::watches::WatcherId;
@@ -87,7 +89,6 @@ struct Address {
 enum Input {
     Poll,
     Submit(Vec<(Ticket, Call)>),
-    HoldRanges(ClientId, bool),
     Message {
         from: MemberId,
         bytes: Bytes,
@@ -257,11 +258,6 @@ impl Cluster {
         self.safeguards.note_request(self.now, ticket, &call.request);
         self.unanswered.insert(ticket.0, (place, self.journal.begin(&call.request, call.once, mark)));
         ticket
-    }
-
-    /// As the service does while a client has yet to take its results.
-    pub fn hold_ranges_of(&mut self, client: ClientId, place: usize, is_held: bool) {
-        self.cores(place).for_each(|to| self.schedule(self.now, to, Input::HoldRanges(client, is_held)));
     }
 
     pub fn run_until(&mut self, deadline: Moment) {

@@ -1,7 +1,7 @@
 //! Watching clients, each with a stream of its own on one core's hub.
 
 use super::{Address, Cluster};
-use crate::api::{WatchCreate, WatchId, WatchNotice, WatchRequest, WatchResponse};
+use crate::api::{Error, WatchCreate, WatchId, WatchNotice, WatchRequest};
 use crate::engine::mvcc::Replica;
 use crate::engine::types::Caller;
 use crate::engine::watch::StreamId;
@@ -85,7 +85,13 @@ impl Cluster {
         let (node, executor) = (&*process.node, &mut process.cores[address.core]);
         let mut has_more = executor.hub.pump(node, clock, &mut Vec::new());
         for watcher in &mut self.watchers {
-            let Some((_, stream)) = watcher.stream.filter(|(at, _)| *at == address) else { continue };
+            let Some((_, mut stream)) = watcher.stream.filter(|(at, _)| *at == address) else { continue };
+            if watcher.is_reading && executor.hub.is_evicted(stream) {
+                executor.hub.close(stream);
+                stream = executor.hub.open();
+                watcher.stream = Some((address, stream));
+                watcher.requests = vec![WatchRequest::Create(watcher.check.resume())];
+            }
             if node.present().is_some() {
                 has_more |= !watcher.requests.is_empty();
                 for request in watcher.requests.drain(..) {
@@ -101,29 +107,23 @@ impl Cluster {
                 }
             }
             while watcher.is_reading
-                && let Some(WatchResponse { id, revision, notice }) = executor.hub.next(stream)
+                && let Some(response) = executor.hub.next(stream)
             {
-                let notice = match notice {
-                    WatchNotice::Events { events, fragment } => WatchNotice::Events {
-                        events: events.iter().map(|shared| shared.event.clone()).collect(),
-                        fragment,
-                    },
-                    WatchNotice::Created => WatchNotice::Created,
-                    WatchNotice::Progress => WatchNotice::Progress,
-                    WatchNotice::Compacted(mark) => WatchNotice::Compacted(mark),
-                    WatchNotice::Refused(error) => WatchNotice::Refused(error),
-                    WatchNotice::Canceled => WatchNotice::Canceled,
-                };
+                let response = response.map_events(|events| events.iter().map(|shared| shared.event.clone()).collect());
+                let (id, notice) = (response.id, &response.notice);
+                if *notice == WatchNotice::Refused(Error::TooManyRequests) {
+                    watcher.requests.push(WatchRequest::Create(watcher.check.resume()));
+                    continue;
+                }
                 self.coverage
                     .note_if(matches!(notice, WatchNotice::Refused(_)) && id != WatchId::NONE, Path::WatchRevoked);
                 self.coverage.note_if(matches!(notice, WatchNotice::Compacted(_)), Path::WatchCompacted);
                 self.coverage
                     .note_if(matches!(notice, WatchNotice::Events { fragment: true, .. }), Path::WatchFragment);
-                watcher.check.receive(&self.history, WatchResponse { id, revision, notice });
+                watcher.check.receive(&self.history, response);
                 has_more = true;
             }
         }
-        executor.core.follow(executor.hub.cursor());
         has_more
     }
 }

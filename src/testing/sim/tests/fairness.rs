@@ -1,6 +1,7 @@
 use super::story::{millis, seconds, story_of};
 use crate::api::{Error, Op, Outcome, Request, Span, Txn};
 use crate::engine::node::{Call, ClientId};
+use crate::testing::sim::cluster::SLOW_CLIENT;
 use crate::testing::sim::requests::get;
 use crate::testing::sim::{Cluster, Setup};
 
@@ -51,23 +52,17 @@ fn clients_take_turns_at_transactions_over_ranges() {
 }
 
 #[test]
-fn held_ranges_outlast_their_deadline_only_while_their_client_takes_results() {
-    story_of(
-        |seed| Setup { nodes: 1, cores_max: 1, ..Setup::new(seed) },
-        |cluster: &mut Cluster| {
-            cluster.write(cluster.put_in_every_shard("key", "x"));
-            for client in [GREEDY, POLITE] {
-                cluster.hold_ranges_of(client, 0, true);
-                cluster.submit_as(client, 0, Call::internal(Request::Kv(get(Span::all()))));
-            }
-            for _ in 0..8 {
-                cluster.run_for(cluster.setup().settings.request_timeout / 4);
-                [false, true].into_iter().for_each(|is_held| cluster.hold_ranges_of(POLITE, 0, is_held));
-            }
-            cluster.hold_ranges_of(POLITE, 0, false);
-            cluster.run_to(|cluster| !cluster.has_unanswered());
-            let answers = cluster.take_answers().into_iter().map(|(ticket, outcome)| (ticket.client(), outcome.err()));
-            assert_eq!(Vec::from_iter(answers), [(GREEDY, Some(Error::TooManyRequests)), (POLITE, None)]);
-        },
-    );
+fn a_slow_client_has_all_its_ranges_served_because_they_wait_outside_the_engine() {
+    let setup = |seed| Setup { nodes: 1, cores_max: 1, ..Setup::new(seed) };
+    story_of(setup, |cluster: &mut Cluster| {
+        (0..4).for_each(|name| _ = cluster.write(cluster.put_in_every_shard(&format!("{name}/"), "x")));
+        // Far more than the engine's line holds.
+        let (calls, began) = (vec![Call::internal(Request::Kv(get(Span::all()))); 200], cluster.now());
+        cluster.submit_together(SLOW_CLIENT, 0, calls);
+        while cluster.has_unanswered() {
+            assert!(cluster.now() - began < millis(100_000));
+            cluster.run_for(millis(100));
+        }
+        assert!(cluster.take_answers().iter().all(|(_, outcome)| outcome.is_ok()));
+    });
 }

@@ -1,40 +1,36 @@
-//! bcrypt's thread, and the order in which it takes its work.
+//! The order in which passwords are hashed.
 //!
 //! A flood of wrong passwords must lock nobody else out. So the next job is always that of the user and the connection
-//! that have asked for least since the thread was last idle, and a full queue drops the job of those who asked for most.
-
-use std::io;
-use std::sync::Arc;
+//! that have asked for least since the queue was last empty, and a full queue drops the job of those who asked for most.
 
 use foldhash::HashMap;
-use parking_lot::{Condvar, Mutex};
+
+use super::offload::Work;
 
 /// At the default cost, about as many as one thread gets through in a request's lifetime.
 const QUEUED_JOBS_MAX: usize = 128;
 /// Past this many, those who have no job waiting start again from nothing.
 const TALLIES_MAX: usize = 1 << 16;
 
-type Work = Box<dyn FnOnce() + Send>;
-
 /// The numbers of a user and of a connection. They only have to differ from others' most of the time.
-pub(super) type Askers = [u64; 2];
+pub type Askers = [u64; 2];
 
 #[derive(Default)]
-struct Queue {
+pub(super) struct LoginQueue {
     /// Oldest first.
     jobs: Vec<(Askers, Work)>,
     /// How many jobs each has brought.
     tallies: HashMap<u64, u64>,
-    is_closed: bool,
 }
 
-impl Queue {
+impl LoginQueue {
     /// Each job's place, ordered by its turn.
     fn turns(&self) -> impl Iterator<Item = (u64, usize)> {
         self.jobs.iter().map(|(askers, _)| askers.iter().map(|asker| self.tallies[asker]).sum()).zip(0..)
     }
 
-    fn push(&mut self, askers: Askers, work: Work) {
+    /// `work` is dropped unrun if it is crowded out.
+    pub fn push(&mut self, askers: Askers, work: Work) {
         if self.tallies.len() >= TALLIES_MAX {
             let waiting = self.jobs.iter().flat_map(|(askers, _)| askers);
             self.tallies = waiting.map(|asker| (*asker, self.tallies[asker])).collect();
@@ -48,44 +44,12 @@ impl Queue {
         }
     }
 
-    fn pop(&mut self) -> Option<Work> {
+    pub fn pop(&mut self) -> Option<Work> {
         let Some((_, first)) = self.turns().min() else {
             self.tallies.clear();
             return None;
         };
         Some(self.jobs.remove(first).1)
-    }
-}
-
-pub(super) struct Hasher(Arc<(Mutex<Queue>, Condvar)>);
-
-impl Hasher {
-    pub fn start() -> io::Result<Self> {
-        let hasher = Self(Arc::default());
-        let shared = hasher.0.clone();
-        std::thread::Builder::new().name("bcrypt".into()).spawn(move || {
-            let (mut queue, filled) = (shared.0.lock(), &shared.1);
-            while !queue.is_closed {
-                match queue.pop() {
-                    Some(work) => parking_lot::MutexGuard::unlocked(&mut queue, work),
-                    None => filled.wait(&mut queue),
-                }
-            }
-        })?;
-        Ok(hasher)
-    }
-
-    /// `work` is dropped unrun if it is crowded out.
-    pub fn submit(&self, askers: Askers, work: Work) {
-        self.0.0.lock().push(askers, work);
-        self.0.1.notify_one();
-    }
-}
-
-impl Drop for Hasher {
-    fn drop(&mut self) {
-        self.0.0.lock().is_closed = true;
-        self.0.1.notify_one();
     }
 }
 
@@ -99,7 +63,7 @@ mod tests {
     fn a_flood_against_one_user_or_from_one_connection_goes_last() {
         let floods: [fn(u64) -> Askers; 3] = [|_| [1, 2], |at| [1, 1000 + at], |at| [1000 + at, 2]];
         for flood in floods {
-            let (mut queue, (done, seen)) = (Queue::default(), mpsc::channel());
+            let (mut queue, (done, seen)) = (LoginQueue::default(), mpsc::channel());
             (0..500).for_each(|at| queue.push(flood(at), Box::new(|| {})));
             queue.push([3, 4], Box::new(move || done.send(()).unwrap()));
             (500..1000).for_each(|at| queue.push(flood(at), Box::new(|| {})));
