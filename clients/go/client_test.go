@@ -55,6 +55,19 @@ func TestKeysAndTransactions(t *testing.T) {
 	refused(t, errorOf(client.Put(ctx, "late", nil)), ErrClosed)
 }
 
+func TestTakeAndTimeToLive(t *testing.T) {
+	ctx, client, _ := serve(t, 1)
+	must(client.PutWithTTL(ctx, "jobs/2", nil, time.Hour))
+	must(client.Put(ctx, "jobs/1", []byte("first")))
+	equal(t, must(client.Take(ctx, Prefix("jobs/"))).Value, []byte("first"))
+	equal(t, must(client.TimeToLive(ctx, must(client.Take(ctx, Prefix("jobs/"))).Lease, false)).GrantedTTLSeconds, 3600)
+	equal(t, must(client.Take(ctx, Prefix("jobs/"))), nil)
+
+	refused(t, errorOf(client.PutWithTTL(ctx, "window", nil, -time.Second)), ErrTTLTooShort)
+	equal(t, must(client.AddWithTTL(ctx, "window", 5, 100*time.Millisecond)), 5)
+	testcluster.Eventually(t, "the key to go", func() bool { return must(client.Get(ctx, "window")) == nil })
+}
+
 func TestManyCallersEachGetTheirOwnAnswers(t *testing.T) {
 	ctx, client, _ := serve(t, 1)
 	// The callers go on until the client has a connection to each core that owns a shard.

@@ -1,6 +1,8 @@
 package flotilla
 
 import (
+	"time"
+
 	flatbuffers "github.com/google/flatbuffers/go"
 
 	"flotilla.example/flotilla/internal/schema"
@@ -154,6 +156,33 @@ func (t Txn) build(b *builder) (schema.RequestBody, offset) {
 	schema.TxnAddSuccess(b, success)
 	schema.TxnAddFailure(b, failure)
 	return schema.RequestBodyTxn, schema.TxnEnd(b)
+}
+
+type take Span
+
+func (take) effect() effect { return writesOnce }
+
+func (t take) build(b *builder) (schema.RequestBody, offset) {
+	key, end := buildKey(b, t.Key), buildKey(b, t.End)
+	schema.TakeStart(b)
+	schema.TakeAddKey(b, key)
+	schema.TakeAddEnd(b, end)
+	return schema.RequestBodyTake, schema.TakeEnd(b)
+}
+
+type expiring struct {
+	write Op
+	ttl   time.Duration
+}
+
+func (expiring) effect() effect { return writesOnce }
+
+func (e expiring) build(b *builder) (schema.RequestBody, offset) {
+	write := buildRequest(b, e.write, once{})
+	schema.ExpiringStart(b)
+	schema.ExpiringAddTtlMilliseconds(b, (uint64(max(e.ttl, 0))+uint64(time.Millisecond)-1)/uint64(time.Millisecond))
+	schema.ExpiringAddWrite(b, write)
+	return schema.RequestBodyExpiring, schema.ExpiringEnd(b)
 }
 
 type compaction struct {

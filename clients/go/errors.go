@@ -47,6 +47,7 @@ var (
 	ErrNotAnInteger     = refusal(59, "flotilla: the value is not a decimal 64-bit integer")
 	ErrCompacted        = refusal(70, "etcdserver: mvcc: required revision has been compacted")
 	ErrFutureRevision   = refusal(71, "etcdserver: mvcc: required revision is a future revision")
+	ErrTTLTooShort      = refusal(74, "flotilla: a time to live must be at least 100 ms")
 	ErrUnsupported      = refusal(75, "flotilla: the request is not supported")
 	ErrNoPrimary        = refusal(80, "etcdserver: no leader")
 

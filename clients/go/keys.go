@@ -1,9 +1,14 @@
 package flotilla
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // Do runs an operation with all its options.
-func (c *Client) Do(ctx context.Context, op Op) (Result, error) {
+func (c *Client) Do(ctx context.Context, op Op) (Result, error) { return c.do(ctx, op) }
+
+func (c *Client) do(ctx context.Context, op request) (Result, error) {
 	answer, err := c.call(ctx, op)
 	if err != nil || answer.reply == nil {
 		return answer.result, err
@@ -45,6 +50,23 @@ func (c *Client) Delete(ctx context.Context, span Span) (int64, error) {
 func (c *Client) Add(ctx context.Context, key string, delta int64) (int64, error) {
 	result, err := c.Do(ctx, Add{Key: key, Delta: delta})
 	return result.Sum, err
+}
+
+// PutWithTTL stores a value whose key goes after the TTL, which is 100 ms or more. It ties the key to a new lease.
+func (c *Client) PutWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (revision int64, err error) {
+	result, err := c.do(ctx, expiring{Put{Key: key, Value: value}, ttl})
+	return result.Header.Revision, err
+}
+
+// AddWithTTL is Add, and gives the TTL to a key that has no lease yet: so a counter goes that long after its first add.
+func (c *Client) AddWithTTL(ctx context.Context, key string, delta int64, ttl time.Duration) (int64, error) {
+	result, err := c.do(ctx, expiring{Add{Key: key, Delta: delta}, ttl})
+	return result.Sum, err
+}
+
+// Take deletes the first key of a span and returns it, in one step. It returns nil if the span is empty.
+func (c *Client) Take(ctx context.Context, span Span) (*KeyValue, error) {
+	return first(c.do(ctx, take(span)))
 }
 
 // Compact discards history below a revision. With physical, it returns once the member has given the memory back.

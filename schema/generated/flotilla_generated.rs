@@ -1291,10 +1291,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for WatchNotice {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REQUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REQUEST_BODY: u8 = 13;
+pub const ENUM_MAX_REQUEST_BODY: u8 = 15;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REQUEST_BODY: [RequestBody; 14] = [
+pub const ENUM_VALUES_REQUEST_BODY: [RequestBody; 16] = [
   RequestBody::NONE,
   RequestBody::RangeRequest,
   RequestBody::Put,
@@ -1309,6 +1309,8 @@ pub const ENUM_VALUES_REQUEST_BODY: [RequestBody; 14] = [
   RequestBody::StatusRequest,
   RequestBody::HashRequest,
   RequestBody::MovePrimary,
+  RequestBody::Take,
+  RequestBody::Expiring,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1330,9 +1332,11 @@ impl RequestBody {
   pub const StatusRequest: Self = Self(11);
   pub const HashRequest: Self = Self(12);
   pub const MovePrimary: Self = Self(13);
+  pub const Take: Self = Self(14);
+  pub const Expiring: Self = Self(15);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 13;
+  pub const ENUM_MAX: u8 = 15;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::RangeRequest,
@@ -1348,6 +1352,8 @@ impl RequestBody {
     Self::StatusRequest,
     Self::HashRequest,
     Self::MovePrimary,
+    Self::Take,
+    Self::Expiring,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1366,6 +1372,8 @@ impl RequestBody {
       Self::StatusRequest => Some("StatusRequest"),
       Self::HashRequest => Some("HashRequest"),
       Self::MovePrimary => Some("MovePrimary"),
+      Self::Take => Some("Take"),
+      Self::Expiring => Some("Expiring"),
       _ => None,
     }
   }
@@ -6621,6 +6629,120 @@ impl ::core::fmt::Debug for Compare<'_> {
       ds.finish()
   }
 }
+pub enum TakeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Deletes the first key of the span. Answered by DeleteResult, which has that key if there was one.
+pub struct Take<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Take<'a> {
+  type Inner = Take<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Take<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_END: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Take { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TakeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Take<'bldr>> {
+    let mut builder = TakeBuilder::new(_fbb);
+    if let Some(x) = args.end { builder.add_end(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn key(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Take::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn end(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Take::VT_END, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Take<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("end", Self::VT_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TakeArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub end: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for TakeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TakeArgs {
+      key: None,
+      end: None,
+    }
+  }
+}
+
+pub struct TakeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TakeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Take::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Take::VT_END, end);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TakeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TakeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Take<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Take<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Take");
+      ds.field("key", &self.key());
+      ds.field("end", &self.end());
+      ds.finish()
+  }
+}
 pub enum WatchRequestOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7435,6 +7557,36 @@ impl<'a> Request<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_take(&self) -> Option<Take<'a>> {
+    if self.body_type() == RequestBody::Take {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Take::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_expiring(&self) -> Option<Expiring<'a>> {
+    if self.body_type() == RequestBody::Expiring {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Expiring::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Request<'_> {
@@ -7458,6 +7610,8 @@ impl ::flatbuffers::Verifiable for Request<'_> {
           RequestBody::StatusRequest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StatusRequest>>("RequestBody::StatusRequest", pos),
           RequestBody::HashRequest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<HashRequest>>("RequestBody::HashRequest", pos),
           RequestBody::MovePrimary => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MovePrimary>>("RequestBody::MovePrimary", pos),
+          RequestBody::Take => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Take>>("RequestBody::Take", pos),
+          RequestBody::Expiring => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Expiring>>("RequestBody::Expiring", pos),
           _ => Ok(()),
         }
      })?
@@ -7617,6 +7771,20 @@ impl ::core::fmt::Debug for Request<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        RequestBody::Take => {
+          if let Some(x) = self.body_as_take() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        RequestBody::Expiring => {
+          if let Some(x) = self.body_as_expiring() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -7755,6 +7923,121 @@ impl ::core::fmt::Debug for Txn<'_> {
       ds.field("compare", &self.compare());
       ds.field("success", &self.success());
       ds.field("failure", &self.failure());
+      ds.finish()
+  }
+}
+pub enum ExpiringOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A Put or an Add that ties its key to a new lease, unless an Add's key has one. Answered as that is.
+pub struct Expiring<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Expiring<'a> {
+  type Inner = Expiring<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Expiring<'a> {
+  pub const VT_WRITE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TTL_MILLISECONDS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Expiring { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExpiringArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Expiring<'bldr>> {
+    let mut builder = ExpiringBuilder::new(_fbb);
+    builder.add_ttl_milliseconds(args.ttl_milliseconds);
+    if let Some(x) = args.write { builder.add_write(x); }
+    builder.finish()
+  }
+
+
+  /// It has only a body.
+  #[inline]
+  pub fn write(&self) -> Option<Request<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Request>>(Expiring::VT_WRITE, None)}
+  }
+  #[inline]
+  pub fn ttl_milliseconds(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Expiring::VT_TTL_MILLISECONDS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Expiring<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Request>>("write", Self::VT_WRITE, false)?
+     .visit_field::<u64>("ttl_milliseconds", Self::VT_TTL_MILLISECONDS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExpiringArgs<'a> {
+    pub write: Option<::flatbuffers::WIPOffset<Request<'a>>>,
+    pub ttl_milliseconds: u64,
+}
+impl<'a> Default for ExpiringArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExpiringArgs {
+      write: None,
+      ttl_milliseconds: 0,
+    }
+  }
+}
+
+pub struct ExpiringBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExpiringBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_write(&mut self, write: ::flatbuffers::WIPOffset<Request<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Request>>(Expiring::VT_WRITE, write);
+  }
+  #[inline]
+  pub fn add_ttl_milliseconds(&mut self, ttl_milliseconds: u64) {
+    self.fbb_.push_slot::<u64>(Expiring::VT_TTL_MILLISECONDS, ttl_milliseconds, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExpiringBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExpiringBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Expiring<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Expiring<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Expiring");
+      ds.field("write", &self.write());
+      ds.field("ttl_milliseconds", &self.ttl_milliseconds());
       ds.finish()
   }
 }

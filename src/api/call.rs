@@ -1,8 +1,10 @@
 //! A request and its reply.
 
+use std::time::Duration;
+
 use super::{
     Alarm, AlarmRequest, AuthRequest, AuthResponse, ClusterId, Error, LeaseId, LeaseInfo, LeaseRequest, MemberId,
-    MemberList, MemberRequest, Op, OpResult, ReplicaHash, Revision, Status, Term,
+    MemberList, MemberRequest, Op, OpResult, ReplicaHash, Revision, Span, Status, Term,
 };
 
 wire_types! {
@@ -21,6 +23,16 @@ wire_types! {
         Hash { revision: Revision },
         /// Answered by [`Response::Done`] once `target` is the primary.
         MovePrimary { target: MemberId },
+        /// Deletes the first key of the span. Answered as a delete with `prev_kv` is.
+        Take(Span),
+        /// Answered by [`Response::Kv`].
+        Expiring(Box<Expiring>),
+    }
+
+    /// A put or an add that ties its key to a new lease, unless the add's key has one.
+    pub struct Expiring {
+        pub write: Op,
+        pub ttl_milliseconds: u64,
     }
 
     pub enum Response {
@@ -66,6 +78,26 @@ wire_types! {
 
 pub type Outcome = Result<Reply, Error>;
 
+impl Expiring {
+    /// The TTL is rounded up to whole milliseconds.
+    pub fn new(write: impl Into<Op>, ttl: Duration) -> Self {
+        Self {
+            write: write.into(),
+            ttl_milliseconds: ttl.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX),
+        }
+    }
+
+    pub fn ttl(&self) -> Duration {
+        Duration::from_millis(self.ttl_milliseconds)
+    }
+}
+
+impl From<Expiring> for Request {
+    fn from(expiring: Expiring) -> Self {
+        Self::Expiring(Box::new(expiring))
+    }
+}
+
 impl Reply {
     /// True if keys have changed. A refusal says that nothing was applied, so a server never refuses such a reply for
     /// want of room.
@@ -97,7 +129,16 @@ impl Request {
                 AuthRequest::Status | Authenticate { .. } | UserGet { .. } | UserList | RoleGet { .. } | RoleList
             ),
             Self::Status | Self::Hash { .. } => true,
-            Self::Compact { .. } | Self::MovePrimary { .. } => false,
+            Self::Compact { .. } | Self::MovePrimary { .. } | Self::Take(_) | Self::Expiring(_) => false,
+        }
+    }
+
+    /// True if it is a write that a [`Once`] applies to.
+    pub fn is_deduplicated(&self) -> bool {
+        match self {
+            Self::Kv(op) => !op.is_read_only(),
+            Self::Lease(lease) => matches!(lease, LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. }),
+            _ => matches!(self, Self::Take(_) | Self::Expiring(_)),
         }
     }
 }

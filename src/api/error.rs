@@ -108,6 +108,7 @@ errors! {
     CallReused = 60, FailedPrecondition, "flotilla: the session has used this call number for another request";
     ResultTooLarge = 87, ResourceExhausted, "flotilla: the write was applied, but its result is too large to send";
     VerifyOnlyKey = 61, FailedPrecondition, "auth: token signing attempted with verify-only key";
+    TtlTooShort = 74, OutOfRange, "flotilla: a time to live must be at least 100 ms";
 }
 
 impl Error {

@@ -5,6 +5,8 @@ use bytes::Bytes;
 use super::LeaseId;
 
 pub const LEASE_TTL_SECONDS_MAX: i64 = 9_000_000_000;
+/// The least time to live of a put or an add.
+pub const TTL_MILLISECONDS_MIN: u64 = 100;
 
 wire_types! {
     pub enum LeaseRequest {

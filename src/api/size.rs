@@ -69,6 +69,8 @@ impl Request {
     pub fn size_bytes(&self) -> usize {
         match self {
             Self::Kv(op) => op_bytes(op),
+            Self::Take(span) => OVERHEAD_BYTES + span_bytes(span),
+            Self::Expiring(expiring) => op_bytes(&expiring.write),
             Self::Auth(request) => OTHER_BYTES + auth_bytes(request),
             Self::Member(MemberRequest::Add { peer_urls, .. } | MemberRequest::Update { peer_urls, .. }) => {
                 OTHER_BYTES + texts_bytes(peer_urls)

@@ -40,6 +40,9 @@ pub struct AccessOptions {
 pub struct ConnectionOptions {
     #[command(flatten)]
     pub access: AccessOptions,
+    /// Send reads and watches to the followers among the endpoints
+    #[arg(long, global = true)]
+    read_from_followers: bool,
     /// How long a request may take, with its connecting and its retries
     #[arg(long, global = true, env = "ETCDCTL_COMMAND_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = humantime::parse_duration)]
@@ -79,6 +82,7 @@ impl ConnectionOptions {
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = self.access.config()?;
         config.timeout = self.command_timeout.saturating_add(self.dial_timeout.unwrap_or_default());
+        config.read_from_followers = self.read_from_followers;
         Ok(config)
     }
 

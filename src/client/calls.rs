@@ -1,6 +1,7 @@
 //! Typed calls: each knows which response answers it.
 
 use std::ops::Deref;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -104,6 +105,36 @@ impl Client {
     /// Adds to a decimal integer, which is 0 if the key is missing, and gives the sum.
     pub async fn add(&self, key: impl AsRef<[u8]>, delta: i64) -> Result<i64> {
         Ok(self.execute(Add { key: copied(key), delta }).await?.value)
+    }
+
+    /// Runs a [`Put`] or an [`Add`] whose key goes after `ttl`, which is 100 ms or more. It ties the key to a new lease,
+    /// unless the add's key has one: so a counter goes `ttl` after its first add.
+    pub async fn execute_with_ttl<O: Operation + Into<Op>>(
+        &self,
+        write: O,
+        ttl: Duration,
+    ) -> Result<Answer<O::Output>> {
+        self.typed(Expiring::new(write, ttl).into(), O::output).await
+    }
+
+    /// See [`Client::execute_with_ttl`].
+    pub async fn put_with_ttl(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+        ttl: Duration,
+    ) -> Result<Revision> {
+        Ok(self.execute_with_ttl(Put::new(copied(key), copied(value)), ttl).await?.header.revision)
+    }
+
+    /// See [`Client::execute_with_ttl`].
+    pub async fn add_with_ttl(&self, key: impl AsRef<[u8]>, delta: i64, ttl: Duration) -> Result<i64> {
+        Ok(self.execute_with_ttl(Add { key: copied(key), delta }, ttl).await?.value)
+    }
+
+    /// Deletes the first key of the span and gives it, in one step.
+    pub async fn take(&self, span: Span) -> Result<Option<KeyValue>> {
+        Ok(self.typed(Request::Take(span), Delete::output).await?.result.prev_kvs.pop())
     }
 
     /// Discards history below `revision`.

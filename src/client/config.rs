@@ -28,6 +28,8 @@ pub struct Config {
     /// Moves to the primary, at the address it advertises if it is not among the endpoints. On by default. Without
     /// it, the client stays on the first endpoint that works, and that node forwards what it must.
     pub follow_primary: bool,
+    /// Spreads reads and watches over the followers among the endpoints. Reads stay linearizable. Off by default.
+    pub read_from_followers: bool,
     /// The client logs in when it must, and again when its token expires.
     pub credentials: Option<Credentials>,
     /// If set, every connection uses TLS. See [`tls_config`].
@@ -59,7 +61,15 @@ impl Config {
             return Err(ConfigError::NoEndpoint);
         }
         let timeout = Duration::from_secs(5);
-        Ok(Self { endpoints, timeout, exactly_once: true, follow_primary: true, credentials: None, tls: None })
+        Ok(Self {
+            endpoints,
+            timeout,
+            exactly_once: true,
+            follow_primary: true,
+            read_from_followers: false,
+            credentials: None,
+            tls: None,
+        })
     }
 }
 

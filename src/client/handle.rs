@@ -12,7 +12,7 @@ use futures::channel::oneshot;
 use super::dispatch::{Dispatcher, Item, JobKey, Source};
 use super::driver::Shared;
 use super::{Config, Result};
-use crate::api::{Reply, Request, Revision};
+use crate::api::{ClusterId, Reply, Request, Revision};
 
 /// A connection to a cluster, made when it is first needed and made again whenever it must be.
 ///
@@ -83,6 +83,14 @@ impl Client {
         Pending { owner: self.owner.clone(), key: Some(key) }
     }
 
+    /// A client with the same configuration and a thread of its own, for another cluster.
+    pub(super) fn sibling_for(&self, cluster: ClusterId) -> std::io::Result<Self> {
+        let config = self.owner.0.lock().dispatcher.config().clone();
+        let sibling = Self::blocking(config)?.with_timeout(self.timeout);
+        sibling.owner.0.lock().dispatcher.keep_to(cluster);
+        Ok(sibling)
+    }
+
     pub(super) fn open(&self, source: Source) -> Items {
         Items(self.start(|dispatcher, now| dispatcher.open(now, source, self.timeout)))
     }
@@ -143,6 +151,10 @@ impl Items {
 
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Item>>> {
         self.with_core(|dispatcher, key| dispatcher.poll_item(key, context))
+    }
+
+    pub fn notify_stale(&self) {
+        self.with_core(Dispatcher::notify_stale);
     }
 
     pub fn request_progress(&self) {

@@ -82,6 +82,7 @@
 //! # Ok(()) }) }
 //! ```
 
+mod cache;
 mod calls;
 mod config;
 mod dispatch;
@@ -92,6 +93,7 @@ mod lease;
 mod lock;
 mod streams;
 
+pub use cache::{Cache, CacheStatus};
 pub use calls::{Answer, Operation};
 pub use config::{Config, ConfigError, Credentials, Endpoint, crypto_provider, tls_config};
 pub use driver::Wait;

@@ -29,6 +29,7 @@ pub struct Changes {
 pub struct Watch {
     items: Items,
     revision: Revision,
+    is_stale: bool,
     has_failed: bool,
 }
 
@@ -39,8 +40,13 @@ impl Watch {
     }
 
     fn poll_changes(&mut self, context: &mut Context<'_>) -> Poll<Result<Changes>> {
-        let Some(Item::Changes(changes)) = ready!(self.items.poll_next(context))? else {
-            return Poll::Ready(Err(MISMATCH));
+        let changes = match ready!(self.items.poll_next(context))? {
+            Some(Item::Changes(changes)) => changes,
+            Some(Item::Stale(is_stale)) => {
+                self.is_stale = is_stale;
+                Changes { revision: self.revision, events: Vec::new() }
+            }
+            _ => return Poll::Ready(Err(MISMATCH)),
         };
         self.revision = self.revision.max(changes.revision);
         Poll::Ready(Ok(changes))
@@ -51,7 +57,18 @@ impl Watch {
         self.revision
     }
 
-    /// Asks for a progress notice. A watch that is still catching up gets none.
+    /// From now on, a notice with no events comes when the watch loses touch with the cluster, and another when it has
+    /// caught up again. [`Watch::is_stale`] tells which.
+    pub fn notify_stale(&self) {
+        self.items.notify_stale();
+    }
+
+    /// What the last of those notices that was taken said.
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// Asks for a progress notice. As in etcd, none comes while the watch starts, or has resumed, above the present.
     pub fn request_progress(&self) {
         self.items.request_progress();
     }
@@ -91,7 +108,7 @@ impl Client {
     pub async fn watch_with(&self, create: WatchCreate) -> Result<Watch> {
         let mut items = self.open(Source::Watch(WatchCreate { id: WatchId::default(), ..create }));
         match poll_fn(|context| items.poll_next(context)).await? {
-            Some(Item::Created(revision)) => Ok(Watch { items, revision, has_failed: false }),
+            Some(Item::Created(revision)) => Ok(Watch { items, revision, is_stale: false, has_failed: false }),
             _ => Err(MISMATCH),
         }
     }

@@ -52,6 +52,8 @@ operations! {
     Auth "auth" Request::Auth(_),
     Status "status" Request::Status,
     Hash "hash" Request::Hash { .. },
+    Take "take" Request::Take(_),
+    Expiring "expiring" Request::Expiring(_),
     MovePrimary "move-leader" Request::MovePrimary { .. },
 }
 

@@ -103,6 +103,7 @@ impl Label {
             Request::Kv(Op::Delete(delete)) => &delete.span.key,
             Request::Kv(Op::Add(add)) => &add.key,
             Request::Kv(Op::Txn(txn)) => txn.compare.first().map_or(&[], |compare| &compare.span.key),
+            Request::Take(span) => &span.key,
             _ => &[],
         };
         Self::new(Operation::of(request), key)

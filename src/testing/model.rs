@@ -71,6 +71,26 @@ impl Model {
         outcome
     }
 
+    pub fn take(&mut self, span: &Span) -> OpResult {
+        let first = Vec::from_iter(self.live(span, self.revision).into_iter().next());
+        self.delete(&first);
+        self.revision.0 += first.len() as i64;
+        OpResult::Delete(DeleteResult { deleted: first.len() as i64, prev_kvs: first })
+    }
+
+    /// Runs a put or an add with a time to live. If that takes a new lease it is `lease`, unless a key has had that.
+    pub fn execute_expiring(&mut self, write: &Op, lease: LeaseId) -> Result<OpResult, Error> {
+        let is_new = lease != LeaseId::NONE && self.changes.iter().all(|kv| kv.lease() != lease);
+        let result = self.execute(write, &|_| false)?;
+        let written = self.changes.last().expect("a put or an add changes its key").clone();
+        if written.lease() == LeaseId::NONE {
+            self.move_to(self.revision.previous());
+            self.store(written.key(), written.value(), if is_new { lease } else { LeaseId(-1) });
+            self.revision = self.revision.next();
+        }
+        Ok(result)
+    }
+
     /// Deletes the lease's keys, in one revision if there are any.
     pub fn delete_leased(&mut self, lease: LeaseId) {
         let mut leased = self.live(&Span::all(), self.revision);

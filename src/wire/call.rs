@@ -3,7 +3,7 @@
 use flatbuffers::{UnionWIPOffset, WIPOffset};
 
 use super::admin::{decode_alarms, encode_alarms};
-use super::codec::{Builder, Source, encode_text, encode_texts, put_built};
+use super::codec::{Builder, Source, encode_span, encode_text, encode_texts, put_built};
 use super::kv::{decode_op_result, encode_op, encode_op_result};
 use super::schema::{self, ReplyBody, RequestBody};
 use super::{Decode, Encode, Kind};
@@ -60,6 +60,15 @@ fn encode_request(builder: &mut Builder, request: &Request) -> (RequestBody, WIP
             let args = schema::CompactArgs { revision: revision.0, physical: *physical };
             (RequestBody::Compact, schema::Compact::create(builder, &args).as_union_value())
         }
+        Request::Take(span) => {
+            let (key, end) = encode_span(builder, span);
+            (RequestBody::Take, schema::Take::create(builder, &schema::TakeArgs { key, end }).as_union_value())
+        }
+        Request::Expiring(expiring) => {
+            let write = Some(expiring.write.encode(builder));
+            let args = schema::ExpiringArgs { write, ttl_milliseconds: expiring.ttl_milliseconds };
+            (RequestBody::Expiring, schema::Expiring::create(builder, &args).as_union_value())
+        }
         Request::Status => {
             let args = schema::StatusRequestArgs {};
             (RequestBody::StatusRequest, schema::StatusRequest::create(builder, &args).as_union_value())
@@ -96,6 +105,15 @@ impl Decode for Invocation {
             RequestBody::MovePrimary => Request::MovePrimary {
                 target: MemberId(table.body_as_move_primary().ok_or(Error::Malformed)?.target()),
             },
+            RequestBody::Take => {
+                let take = table.body_as_take().ok_or(Error::Malformed)?;
+                Request::Take(source.share_span(take.key(), take.end())?)
+            }
+            RequestBody::Expiring => {
+                let expiring = table.body_as_expiring().ok_or(Error::Malformed)?;
+                Expiring { write: source.required(expiring.write())?, ttl_milliseconds: expiring.ttl_milliseconds() }
+                    .into()
+            }
             _ => Request::Kv(Op::decode(table, source)?),
         };
         let once = table.once().map(|once| Once {

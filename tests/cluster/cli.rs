@@ -81,6 +81,26 @@ fn check_failure(node: &Node, line: &str, code: i32, words: &str) {
 }
 
 #[test]
+fn a_cache_shows_takes_and_expiries_and_says_when_it_has_lost_touch() {
+    let node = Node::alone(&["--shards=4"]);
+    check(&node, &[("put jobs/2 b --ttl 1h", "OK\n"), ("put jobs/1 a", "OK\n")]);
+    let mut cache = start(&node, "cache jobs/ --prefix");
+    assert_eq!(cache.lines(5), "revision 3: 2 keys\njobs/1\na\njobs/2\nb");
+    check(&node, &[("take jobs/ --prefix", "jobs/1\na\n"), ("take none/ --prefix", "")]);
+    assert_eq!(cache.lines(3), "revision 4: 1 keys\njobs/2\nb");
+
+    let mut reports = BufReader::new(cache.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    node.signal(Signal::STOP);
+    assert!(reports.any(|line| line.contains("lost touch")));
+    node.signal(Signal::CONT);
+    assert!(reports.any(|line| line.contains("caught up")));
+
+    check(&node, &[("add window 2 --ttl 100ms", "2\n")]);
+    wait_until("the key has gone", || run(&node, "get window --read-from-followers").is_empty());
+    check_failure(&node, "put brief x --ttl 99ms", 1, "at least 100 ms");
+}
+
+#[test]
 fn keys_are_written_and_read_as_etcdctl_does_it() {
     let node = Node::alone(&["--shards=4"]);
     check(

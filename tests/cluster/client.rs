@@ -373,3 +373,21 @@ fn a_result_too_large_to_send_says_whether_anything_was_applied() {
     assert_eq!((error.server_error(), error.is_outcome_unknown()), (Some(api::Error::ResultTooLarge), true));
     assert!(client.get("written").wait().unwrap().is_some());
 }
+
+#[test]
+fn a_client_that_is_aimed_at_an_etcd_says_so() {
+    use std::io::{BufRead, BufReader, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = Config::new([listener.local_addr().unwrap().to_string()]).unwrap();
+    // Like an etcd, it says nothing until it has a whole request of HTTP.
+    let serve = |socket: std::net::TcpStream| {
+        if BufReader::new(&socket).lines().map_while(Result::ok).any(|line| line.is_empty()) {
+            _ = (&socket).write_all(b"HTTP/1.0 200 OK\r\n\r\n{\"etcdserver\":\"3.7.5\"}");
+        }
+    };
+    std::thread::spawn(move || {
+        listener.incoming().flatten().for_each(|socket| drop(std::thread::spawn(move || serve(socket))))
+    });
+    let client = Client::blocking(config).unwrap().with_timeout(Duration::from_secs(1));
+    wait_until("it says so", || client.get("key").wait().unwrap_err().to_string().contains("it is an etcd"));
+}

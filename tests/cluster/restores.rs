@@ -113,3 +113,17 @@ fn the_directory_of_a_killed_restore_is_not_served_until_a_restore_finishes() {
     copy.start();
     assert_eq!(copy.client().get("key").wait().unwrap().unwrap().value(), b"saved");
 }
+
+#[test]
+fn a_cache_lists_again_from_a_cluster_that_was_restored_from_its_own() {
+    let (mut cluster, directory) = (Cluster::start(1, &[]), scratch());
+    let (client, file) = (cluster.client(), directory.path().join("backup"));
+    client.put("flag", "saved").wait().unwrap();
+    succeeds(&mut save(&file, &cluster[0]));
+    client.put("flag", "lost").wait().unwrap();
+    let cache = client.cache(Span::key("flag")).wait().unwrap();
+    replace_with(&file, &mut cluster);
+    crate::support::wait_until("the cache is current", || {
+        cache.get("flag").unwrap().value() == b"saved" && !cache.status().is_stale
+    });
+}

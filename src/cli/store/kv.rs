@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use bytes::Bytes;
@@ -37,6 +38,9 @@ pub enum KvCommand {
         key: OsString,
         #[arg(allow_negative_numbers = true, default_value_t = 1)]
         delta: i64,
+        /// Delete the key after this long, unless it has a time to live or a lease already
+        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        ttl: Option<Duration>,
     },
 }
 
@@ -50,6 +54,10 @@ pub struct PutArguments {
     /// Attach the key to this lease, given in hexadecimal
     #[arg(long, value_parser = parse_lease, conflicts_with = "ignore_lease")]
     lease: Option<LeaseId>,
+    /// Delete the key after this long, such as 500ms or 1h
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(conflicts_with_all = ["lease", "ignore_lease"])]
+    ttl: Option<Duration>,
     /// Print the key's previous value
     #[arg(long)]
     prev_kv: bool,
@@ -231,13 +239,32 @@ fn is_streamed(range: &Range) -> bool {
     is_in_key_order && filters == [Revision(0); 4] && !range.span.is_single_key() && !range.count_only
 }
 
+async fn call(client: &Client, request: Request) -> anyhow::Result<(Header, OpResult)> {
+    match client.call(request).await? {
+        Reply { header, response: Response::Kv(result) } => Ok((header, result)),
+        _ => bail!(crate::client::Cause::Protocol),
+    }
+}
+
+/// Prints nothing if the span is empty.
+pub async fn take(span: Span, client: &Client, out: &mut Printer) -> anyhow::Result<()> {
+    let (header, result) = call(client, Request::Take(span)).await?;
+    let OpResult::Delete(taken) = &result else { bail!(crate::client::Cause::Protocol) };
+    Ok(out.show(|| result_json(header, &result), |out| Style::default().print_kvs(&taken.prev_kvs, out))?)
+}
+
 impl KvCommand {
     pub fn is_local_read(&self) -> bool {
         matches!(self, Self::Get(get) if get.consistency == Consistency::S || get.min_rev > 0)
     }
 
+    fn ttl(&mut self) -> Option<&mut Option<Duration>> {
+        if let Self::Put(PutArguments { ttl, .. }) | Self::Add { ttl, .. } = self { Some(ttl) } else { None }
+    }
+
     /// `missing_value` supplies the value of a put that has none.
-    pub fn into_op(self, missing_value: impl FnOnce() -> anyhow::Result<Vec<u8>>) -> anyhow::Result<(Op, Style)> {
+    pub fn into_op(mut self, missing_value: impl FnOnce() -> anyhow::Result<Vec<u8>>) -> anyhow::Result<(Op, Style)> {
+        ensure!(self.ttl().is_none_or(|ttl| ttl.is_none()), "--ttl can't be used in a transaction");
         let mut style = Style::default();
         let op = match self {
             Self::Put(put) => Op::Put(Put {
@@ -257,12 +284,13 @@ impl KvCommand {
                 Op::Range(get.into())
             }
             Self::Del { span, prev_kv } => Op::Delete(Delete { span: span.into(), prev_kv }),
-            Self::Add { key, delta } => Op::Add(Add { key: bytes_of(key), delta }),
+            Self::Add { key, delta, .. } => Op::Add(Add { key: bytes_of(key), delta }),
         };
         Ok((op, style))
     }
 
-    pub async fn run(self, client: &Client, out: &mut Printer) -> anyhow::Result<()> {
+    pub async fn run(mut self, client: &Client, out: &mut Printer) -> anyhow::Result<()> {
+        let ttl = self.ttl().and_then(Option::take);
         let (op, style) = self.into_op(read_input)?;
         let (header, result) = match op {
             Op::Range(range) if is_streamed(&range) => {
@@ -278,9 +306,9 @@ impl KvCommand {
                 }
                 (header, OpResult::Range(whole))
             }
-            op => match client.call(Request::Kv(op)).await? {
-                Reply { header, response: Response::Kv(result) } => (header, result),
-                _ => bail!(crate::client::Cause::Protocol),
+            op => match ttl {
+                Some(ttl) => call(client, Expiring::new(op, ttl).into()).await?,
+                None => call(client, Request::Kv(op)).await?,
             },
         };
         Ok(out.show(|| result_json(header, &result), |out| style.print(&result, out))?)

@@ -1,6 +1,7 @@
 //! The commands that are etcdctl's: each sends requests to a cluster and prints what comes back.
 
 mod auth;
+mod cache;
 pub mod endpoint;
 mod kv;
 mod lease;
@@ -26,11 +27,15 @@ use crate::client::Client;
 pub enum StoreCommand {
     #[command(flatten)]
     Kv(kv::KvCommand),
+    /// Deletes the first key of a range and prints it, in one step
+    Take(SpanArguments),
     /// Runs a transaction read from standard input
     #[command(after_long_help = txn::EXAMPLE)]
     Txn(txn::TxnArguments),
     /// Prints the changes to a key or a range as they happen
     Watch(watch::WatchArguments),
+    /// Prints all the keys of a range, and again whenever they change; it outlasts compactions and restores
+    Cache(SpanArguments),
     /// Discards the history below a revision
     #[command(alias = "compact")]
     Compaction {
@@ -91,8 +96,10 @@ impl StoreCommand {
                 Self::Lock(lock) => return lock.run(client, out).await,
                 Self::Elect(elect) => return elect.run(client, out).await,
                 Self::Kv(command) => command.run(&client, out).await?,
+                Self::Take(span) => kv::take(span.into(), &client, out).await?,
                 Self::Txn(txn) => txn.run(&client, out).await?,
                 Self::Watch(watch) => watch.run(&client, out).await?,
+                Self::Cache(span) => cache::run(span.into(), &client, out).await?,
                 Self::Compaction { revision, physical } => {
                     let reply = client.call(Request::Compact { revision: Revision(revision), physical }).await?;
                     out.done(reply.header, format_args!("compacted revision {revision}"))?;

@@ -66,6 +66,15 @@ fn run_for(event: &Event, program: &OsString, arguments: &[OsString]) -> anyhow:
     Ok(())
 }
 
+/// True if that is a change, which it reports.
+pub fn report_staleness(was_stale: &mut bool, is_stale: bool) -> bool {
+    let has_changed = std::mem::replace(was_stale, is_stale) != is_stale;
+    if has_changed {
+        eprintln!("flotilla: {}", if is_stale { "lost touch with the cluster" } else { "caught up with the cluster" });
+    }
+    has_changed
+}
+
 impl WatchArguments {
     pub async fn run(self, client: &Client, out: &mut Printer) -> anyhow::Result<()> {
         let Self { span, rev, prev_kv, progress_notify, command } = self;
@@ -77,8 +86,13 @@ impl WatchArguments {
             ..WatchCreate::default()
         };
         let mut watch = client.watch_with(create).await?;
+        watch.notify_stale();
+        let mut was_stale = false;
         loop {
             let changes = watch.changes().await?;
+            if report_staleness(&mut was_stale, watch.is_stale()) {
+                continue;
+            }
             out.show(|| changes_json(&changes), |out| print_changes(&changes, out))?;
             if let [program, arguments @ ..] = &command[..] {
                 changes.events.iter().try_for_each(|event| run_for(event, program, arguments))?;

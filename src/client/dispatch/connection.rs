@@ -11,6 +11,8 @@ use crate::wire::{self, BatchWriter, Deframer, Frame, Info, Kind, REPLY_BYTES_MA
 
 /// A ping unanswered for this long starts a search. The server is left only for one that knows better.
 pub(super) const SILENCE: Duration = Duration::from_millis(100);
+/// A ping unanswered for this long makes the connection's watches stale.
+const TOUCH_SILENCE: Duration = Duration::from_millis(500);
 const KEPT_RESPONSE_BYTES_MAX: usize = 256 << 10;
 /// A batch's frame stays under the size from which a server has to reserve memory for it.
 const BATCH_BYTES_MAX: usize = 60 << 10;
@@ -38,6 +40,8 @@ pub(super) struct Connection {
     /// Since when an answer has been due with not a byte heard.
     asked: Option<Instant>,
     awaits_info: bool,
+    /// As of the last check, its watches may be missing changes.
+    pub is_out_of_touch: bool,
     pub calls: usize,
     pub watches: usize,
     /// The last watch response and its bytes, while several watches may get the same.
@@ -66,6 +70,7 @@ impl Connection {
             heard: now,
             asked: Some(now),
             awaits_info: true,
+            is_out_of_touch: false,
             calls: 0,
             watches: 0,
             last_watch_response: None,
@@ -153,6 +158,12 @@ impl Connection {
 
     pub fn is_working(&self, now: Instant) -> bool {
         self.has_primary() && !self.is_silent_for(SILENCE, now)
+    }
+
+    /// True if `is_out_of_touch` has changed.
+    pub fn check_touch(&mut self, now: Instant) -> bool {
+        let is_out_of_touch = self.info.is_some() && (!self.has_primary() || self.is_silent_for(TOUCH_SILENCE, now));
+        std::mem::replace(&mut self.is_out_of_touch, is_out_of_touch) != is_out_of_touch
     }
 
     /// Higher is better. A silent primary keeps its rank, since the others could only forward to it.

@@ -47,12 +47,8 @@ pub(super) struct Numbered {
 impl Work {
     #[inline]
     pub fn call(request: Request, session: Option<&mut Session>, revision: Revision) -> Self {
-        let is_deduplicated = match &request {
-            Request::Kv(op) => !op.is_read_only(),
-            Request::Lease(lease) => matches!(lease, LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. }),
-            _ => false,
-        };
-        let numbered = session.filter(|_| is_deduplicated).map(|session| Numbered { call: session.number(), revision });
+        let numbered =
+            session.filter(|_| request.is_deduplicated()).map(|session| Numbered { call: session.number(), revision });
         Self::Call { request, numbered }
     }
 }
@@ -92,6 +88,15 @@ impl Job {
 
     pub fn is_watch(&self) -> bool {
         matches!(&self.work, Work::Stream(stream) if stream.is_watch())
+    }
+
+    /// True if a follower can answer it.
+    pub fn is_read(&self) -> bool {
+        match &self.work {
+            Work::Call { request: Request::Kv(op), .. } => op.is_read_only(),
+            Work::Stream(stream) => stream.reads_keys(),
+            _ => false,
+        }
     }
 
     /// True if it matters whether, and how often, the job was applied.

@@ -5,6 +5,7 @@
 
 mod connection;
 mod cores;
+mod followers;
 mod job;
 mod receive;
 mod route;
@@ -81,11 +82,15 @@ impl Dispatcher {
             deadline_at: None,
             attempts: 0,
             session: Session::new(session),
-            router: Router::default(),
+            router: Router::new(session),
             revision: Revision::default(),
             stopped: false,
             woken: Vec::new(),
         }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     pub fn revision(&self) -> Revision {

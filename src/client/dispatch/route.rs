@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, ConnectionId, SILENCE};
 use super::cores::Cores;
+use super::followers::Followers;
 use super::job::{Job, Work};
 use super::{Dispatcher, backoff, sooner};
 use crate::api::ClusterId;
@@ -27,6 +28,7 @@ const ADVERTISED_MAX: usize = 4;
 pub(super) struct Router {
     pub connections: Vec<Connection>,
     pub cores: Cores,
+    pub followers: Followers,
     /// Takes new jobs. It is past its handshake.
     pub current: Option<ConnectionId>,
     opened: u32,
@@ -47,6 +49,10 @@ struct Search {
 }
 
 impl Router {
+    pub fn new(random: u64) -> Self {
+        Self { followers: Followers::new(random), ..Self::default() }
+    }
+
     #[inline]
     pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.connections.iter_mut().find(|connection| connection.id == id)
@@ -72,7 +78,7 @@ impl Router {
     }
 
     /// False if the endpoint has a connection already.
-    fn open(&mut self, endpoint: &Endpoint, now: Instant) -> bool {
+    pub fn open(&mut self, endpoint: &Endpoint, now: Instant) -> bool {
         let is_same = |other: &Endpoint| (&other.host, other.port) == (&endpoint.host, endpoint.port);
         if self.connections.iter().any(|connection| is_same(&connection.endpoint)) {
             return false;
@@ -99,6 +105,15 @@ impl Dispatcher {
     /// If this is false, the driver drops the connection.
     pub fn is_open(&self, id: ConnectionId) -> bool {
         self.router.connections.iter().any(|connection| connection.id == id)
+    }
+
+    /// Before the first call, names the one cluster that may be used.
+    pub fn keep_to(&mut self, cluster: ClusterId) {
+        self.router.cluster = Some(cluster);
+    }
+
+    pub fn awaits_preface(&self, id: ConnectionId) -> bool {
+        self.router.connections.iter().any(|connection| connection.id == id && !connection.has_preface)
     }
 
     pub fn unwritten_bytes(&self) -> usize {
@@ -213,13 +228,12 @@ impl Dispatcher {
                 self.retry_at = self.retry_at.map(|_| now);
             }
         }
-        let current = self.router.current;
+        let (current, reads_from_followers) = (self.router.current, self.config.read_from_followers);
+        let is_in_use = |cores: &Cores, connection: &Connection| {
+            cores.is_in_use(current, connection.id) || reads_from_followers && connection.may_serve_reads(now)
+        };
         if self.router.current().is_some_and(|current| current.is_working(now)) {
-            let left = self
-                .router
-                .connections
-                .iter()
-                .filter(|connection| !self.router.cores.is_in_use(current, connection.id));
+            let left = self.router.connections.iter().filter(|connection| !is_in_use(&self.router.cores, connection));
             let stranded: Vec<_> = left
                 .map(|connection| {
                     (connection.id, connection.watches > 0, connection.calls > 0 && !connection.is_working(now))
@@ -233,7 +247,7 @@ impl Dispatcher {
         if self.is_current_fit() {
             self.router.search = None;
             let Router { connections, cores, .. } = &mut self.router;
-            connections.retain(|connection| cores.is_in_use(current, connection.id) || connection.calls > 0);
+            connections.retain(|connection| is_in_use(cores, connection) || connection.calls > 0);
         } else {
             self.router.search.get_or_insert(Search { since: now, next_round: now });
         }
@@ -280,12 +294,20 @@ impl Dispatcher {
             !self.queued.is_empty() || self.router.connections.iter().any(|connection| connection.calls > 0);
         let interval = if has_calls { CALL_CHECK_INTERVAL } else { WATCH_CHECK_INTERVAL };
         self.router.check_at = Some(now + interval);
-        let mut dead = Vec::new();
+        let (mut dead, mut changed) = (Vec::new(), Vec::new());
         for connection in &mut self.router.connections {
+            if connection.check_touch(now) {
+                changed.push((connection.id, connection.is_out_of_touch));
+            }
             if connection.is_silent_for(if connection.info.is_some() { SILENCE_MAX } else { CONNECT_TIMEOUT }, now) {
                 dead.push(connection.id);
             } else if connection.heard + interval <= now {
                 connection.ping(now);
+            }
+        }
+        for (id, is_out_of_touch) in changed {
+            for key in self.keys_where(|job| job.connection == Some(id) && job.is_watch()) {
+                self.tell_touch(key, is_out_of_touch);
             }
         }
         for id in dead {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::followers::Reader;
 use super::job::{Work, owner_of};
 use super::{Dispatcher, JobKey, backoff, sooner};
 use crate::api::{self, AuthRequest, AuthResponse, Password, Reply, Request, Response, Secret};
@@ -157,7 +158,12 @@ impl Dispatcher {
         let Some(key) = owner_of(&self.jobs, id) else { return true };
         let (calls, job) = (self.jobs.len(), &mut self.jobs[key.0]);
         let request = if let Work::Call { request, .. } = &job.work { Some(request) } else { None };
-        let connection = self.router.connection_for(request, calls, self.now);
+        let is_spread = self.config.read_from_followers && job.is_read();
+        let connection = match is_spread.then(|| self.router.reader(&self.config.endpoints, self.now)) {
+            Some(Reader::Follower(place)) => Some(&mut self.router.connections[place]),
+            Some(Reader::Awaited) => None,
+            Some(Reader::Current) | None => self.router.connection_for(request, calls, self.now),
+        };
         let Some(connection) = connection.filter(|connection| connection.unwritten_bytes() < UNWRITTEN_BYTES_MAX)
         else {
             return false;
@@ -225,6 +231,7 @@ impl Dispatcher {
         let job = &mut self.jobs[key.0];
         if let Work::Stream(stream) = &mut job.work {
             stream.rewind();
+            self.woken.extend(job.waker.take_if(|_| stream.set_stale(true)));
             if job.deadline.is_none() && !stream.is_watch() {
                 job.deadline = Some(self.now + job.timeout);
                 self.deadline_at = sooner(self.deadline_at, self.now + job.timeout);

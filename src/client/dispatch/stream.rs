@@ -29,6 +29,8 @@ pub(in crate::client) enum Item {
     /// A watch's first item, with the revision that its events come after.
     Created(Revision),
     Changes(Changes),
+    /// Whether a watch is stale from here on.
+    Stale(bool),
     Chunk(Answer<RangeResult>),
     Data(Bytes),
 }
@@ -43,6 +45,9 @@ pub(super) struct Stream {
     /// The events of a watch's responses that were fragments.
     partial: Vec<Event>,
     awaits_progress: bool,
+    /// A watch has lost touch, and no progress notice has shown since that it has caught up.
+    is_stale: bool,
+    notifies_stale: bool,
     /// The keys that a range has delivered in all, and before its present attempt.
     keys: i64,
     keys_earlier: i64,
@@ -58,6 +63,8 @@ impl Stream {
             has_started: false,
             partial: Vec::new(),
             awaits_progress: false,
+            is_stale: false,
+            notifies_stale: false,
             keys: 0,
             keys_earlier: 0,
         }
@@ -65,6 +72,23 @@ impl Stream {
 
     pub fn is_watch(&self) -> bool {
         matches!(self.source, Source::Watch(_))
+    }
+
+    pub fn reads_keys(&self) -> bool {
+        matches!(self.source, Source::Watch(_) | Source::Range(_))
+    }
+
+    /// True if that is news for the owner. A change that is undone before it is taken is dropped, which bounds the items.
+    pub fn set_stale(&mut self, is_stale: bool) -> bool {
+        let is_news = std::mem::replace(&mut self.is_stale, is_stale) != is_stale && self.notifies_stale;
+        if is_news && self.items.pop_back_if(|(item, _)| matches!(item, Item::Stale(_))).is_none() {
+            self.items.push_back((Item::Stale(is_stale), 0));
+        }
+        is_news
+    }
+
+    fn must_catch_up(&self) -> bool {
+        self.is_stale && self.notifies_stale
     }
 
     pub fn is_resumable(&self) -> bool {
@@ -77,7 +101,7 @@ impl Stream {
                 // Notices move a quiet watch's place, so that a compaction doesn't overtake it.
                 let create = WatchCreate { progress_notify: true, ..create.clone() };
                 wire::put_message(out, Kind::WATCH, id, &WatchRequest::Create(create));
-                if self.awaits_progress {
+                if self.awaits_progress || self.must_catch_up() {
                     wire::put_message(out, Kind::WATCH, id, &WatchRequest::Progress);
                 }
                 return;
@@ -159,9 +183,15 @@ impl Dispatcher {
         let job = &mut self.jobs[key.0];
         let connection = job.connection.and_then(|id| self.router.get_mut(id)).expect("the frame came on it");
         let Work::Stream(stream) = &mut job.work else { unreachable!("the key is a stream's") };
+        let mut has_caught_up = false;
         let item = match (frame.kind, &stream.source) {
-            (Kind::WATCH_RESPONSE, Source::Watch(_)) => {
-                match stream.accept_notice(connection.decode_watch_response(frame)?) {
+            (Kind::WATCH_RESPONSE, Source::Watch(create)) => {
+                let response = connection.decode_watch_response(frame)?;
+                has_caught_up = match response.notice {
+                    WatchNotice::Created => create.start_revision > response.revision,
+                    _ => matches!(response.notice, WatchNotice::Progress),
+                };
+                match stream.accept_notice(response) {
                     Ok(item) => item,
                     Err(error) => {
                         self.close_watch(key, error);
@@ -178,7 +208,8 @@ impl Dispatcher {
         let is_last = frame.kind == Kind::END || matches!(&item, Some(Item::Chunk(chunk)) if chunk.count > 0);
         stream.has_started = true;
         let credit = frame.body.len() as u32;
-        let has_news = is_last || item.is_some();
+        let is_stale = connection.is_out_of_touch || stream.is_stale && !has_caught_up;
+        let has_news = stream.set_stale(is_stale) || is_last || item.is_some();
         if is_last {
             stream.end = Some(Ok(()));
         }
@@ -227,6 +258,32 @@ impl Dispatcher {
     pub fn request_progress(&mut self, key: JobKey) {
         self.stream(key).awaits_progress = true;
         self.send_on_stream(key, |out, id| wire::put_message(out, Kind::WATCH, id, &WatchRequest::Progress));
+    }
+
+    pub fn notify_stale(&mut self, key: JobKey) {
+        let stream = self.stream(key);
+        if !std::mem::replace(&mut stream.notifies_stale, true) && std::mem::take(&mut stream.is_stale) {
+            stream.set_stale(true);
+            self.catch_up(key);
+        }
+    }
+
+    /// The watch's connection has lost touch with the cluster, or is in touch again.
+    pub(super) fn tell_touch(&mut self, key: JobKey, is_out_of_touch: bool) {
+        if is_out_of_touch && self.stream(key).set_stale(true) {
+            self.woken.extend(self.jobs[key.0].waker.take());
+        } else if !is_out_of_touch && self.stream(key).must_catch_up() {
+            self.catch_up(key);
+        }
+    }
+
+    /// A watch that starts above the present gets no progress notice, so it is made anew: its creation shows that case.
+    fn catch_up(&mut self, key: JobKey) {
+        if self.jobs[key.0].connection.is_some() {
+            self.abandon_attempt(key);
+            self.retry(key, false);
+            self.dispatch();
+        }
     }
 
     /// After an error, every later call gives it again.

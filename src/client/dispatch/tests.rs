@@ -457,3 +457,39 @@ fn a_range_gets_credit_only_as_it_is_taken_and_resumes_at_its_revision() {
     assert!(matches!(world.item(key), Poll::Ready(Ok(Some(Item::Chunk(last)))) if last.count == 2));
     assert_eq!(world.item(key), Poll::Ready(Ok(None)));
 }
+
+#[test]
+fn reads_take_turns_at_the_followers_and_leave_one_that_dies() {
+    let mut world = World::settled(&[A, B, C], |config| config.read_from_followers = true);
+    let get = || Request::Kv(Range::new(Span::key("k")).into());
+    for request in [get(), get(), put()] {
+        world.call(request);
+    }
+    assert_eq!(world.servers.each_ref().map(|server| server.got.len()), [1, 1, 1]);
+    assert_eq!(world.take_request(B).1.request, put());
+    world.kill(A);
+    world.run(5);
+    assert_eq!(world.servers[C].got.len(), 2);
+    world.servers[C].is_frozen = true;
+    world.run(300);
+    assert_eq!([world.take_request(B).1.request, world.take_request(B).1.request], [get(), get()]);
+}
+
+#[test]
+fn a_watch_is_stale_from_when_it_loses_touch_until_it_has_caught_up() {
+    let mut world = World::settled(&[B], |_| {});
+    let key = world.open(Source::Watch(WatchCreate::default()));
+    let (id, _) = world.take(B);
+    world.notify(B, id, WatchNotice::Created);
+    world.dispatcher.notify_stale(key);
+    assert_eq!(world.item(key), Poll::Ready(Ok(Some(Item::Created(Revision(40))))));
+    world.primary = None;
+    world.run(1500);
+    assert_eq!(world.item(key), Poll::Ready(Ok(Some(Item::Stale(true)))));
+    world.elect(B);
+    world.run(1500);
+    assert_eq!((world.take(B), world.item(key)), ((id, Got::Close), Poll::Pending));
+    let (id, _) = world.take(B);
+    world.notify(B, id, WatchNotice::Created);
+    assert_eq!(world.item(key), Poll::Ready(Ok(Some(Item::Stale(false)))));
+}

@@ -21,7 +21,7 @@ use crate::client::{Client, Config};
 
 thread_local! {
     static REGISTRY: OnceCell<Registry> = const { OnceCell::new() };
-    /// When the last poll asked to be polled again.
+    /// The soonest that the last poll asked to be polled again.
     static WAKE_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -92,7 +92,7 @@ impl Runtime for Thread {
 
     fn sleep_until(at: Instant) -> impl Future<Output = ()> {
         poll_fn(move |_| {
-            WAKE_AT.set(Some(at));
+            WAKE_AT.set(Some(WAKE_AT.get().map_or(at, |other| other.min(at))));
             if Instant::now() < at { Poll::Pending } else { Poll::Ready(()) }
         })
     }

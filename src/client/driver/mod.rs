@@ -1,25 +1,27 @@
 //! Carries out what the dispatcher decides, on any runtime: one task owns every socket and the one timer.
 
 mod blocking;
+mod etcd;
 #[cfg(feature = "glommio")]
 mod glommio;
 #[cfg(feature = "tokio")]
 mod tokio;
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use futures::channel::oneshot;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either, select};
 use futures::io::{AsyncRead, AsyncWrite};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use futures_rustls::TlsConnector;
+use futures_rustls::client::TlsStream;
 use rustls::ClientConfig;
 
 pub use self::blocking::Wait;
@@ -145,17 +147,31 @@ fn poll_connections(connections: &mut Vec<(ConnectionId, Pin<Box<impl Future>>)>
 
 /// One connection's life.
 async fn carry<R: Runtime>(shared: &Shared, id: ConnectionId, endpoint: Endpoint, tls: Option<Arc<ClientConfig>>) {
+    let suspicion = async {
+        R::sleep_until(Instant::now() + etcd::SUSPICION).await;
+        let probe = async { etcd::is_etcd(connect::<R>(&endpoint, &tls).await?).await };
+        let is_suspect = shared.lock().dispatcher.awaits_preface(id);
+        if is_suspect && probe.await.unwrap_or(false) { Err(io::Error::other(etcd::VERDICT)) } else { pending().await }
+    };
     let life = async {
-        if endpoint.requires_tls && tls.is_none() {
-            return Err(io::Error::other("it needs TLS, and no certificate authority is given"));
-        }
-        let socket = dial::<R>(&endpoint).await?;
-        let Some(tls) = tls else { return exchange(shared, id, socket).await };
-        let name = endpoint.host.try_into().map_err(io::Error::other)?;
-        exchange(shared, id, TlsConnector::from(tls).connect(name, socket).await?).await
+        let socket = connect::<R>(&endpoint, &tls).await?;
+        select(pin!(exchange(shared, id, socket)), pin!(suspicion)).await.factor_first().0
     };
     let reason = life.await.map_or_else(|error| error.to_string(), |()| "it closed the connection".into());
     shared.lock().dispatcher.handle_closed(Instant::now(), id, &reason);
+}
+
+async fn connect<R: Runtime>(
+    endpoint: &Endpoint,
+    tls: &Option<Arc<ClientConfig>>,
+) -> io::Result<Either<R::Socket, TlsStream<R::Socket>>> {
+    if endpoint.requires_tls && tls.is_none() {
+        return Err(io::Error::other("it needs TLS, and no certificate authority is given"));
+    }
+    let socket = dial::<R>(endpoint).await?;
+    let Some(tls) = tls else { return Ok(Either::Left(socket)) };
+    let name = endpoint.host.clone().try_into().map_err(io::Error::other)?;
+    Ok(Either::Right(TlsConnector::from(tls.clone()).connect(name, socket).await?))
 }
 
 async fn dial<R: Runtime>(endpoint: &Endpoint) -> io::Result<R::Socket> {

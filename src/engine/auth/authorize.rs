@@ -52,6 +52,8 @@ impl AuthState {
         match (request, principal) {
             (_, Principal::Unrestricted) | (Request::Auth(AuthRequest::Status), _) => Ok(()),
             (Request::Kv(op), _) => self.permit_op(principal, op),
+            (Request::Take(span), _) => self.permit_span(principal, Access::ReadWrite, span),
+            (Request::Expiring(expiring), _) => self.permit_op(principal, &expiring.write),
             (Request::Auth(AuthRequest::UserGet { user }), Principal::User { name, .. }) if user == name => Ok(()),
             (Request::Auth(AuthRequest::RoleGet { role }), Principal::User { user, .. })
                 if user.roles.contains(role) =>

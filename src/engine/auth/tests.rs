@@ -198,6 +198,11 @@ fn each_request_needs_root_or_a_login_or_nothing() {
         (Request::Lease(LeaseRequest::List), any_login),
         (Request::Auth(Status), [ok; 4]),
         (Request::Kv(get(Span::all())), [ok, DENIED, DENIED, anonymous]),
+        (Request::Take(Span::all()), [ok, DENIED, DENIED, anonymous]),
+        (
+            crate::api::Expiring { write: crate::api::Put::new("\0", "").into(), ttl_milliseconds: 100 }.into(),
+            [ok, DENIED, DENIED, anonymous],
+        ),
     ] {
         assert_eq!(
             callers.each_ref().map(|caller| store.state.authorize(caller, &request, NOW)),

@@ -103,9 +103,13 @@ impl Lessor {
     }
 
     pub fn grant(&mut self, now: Moment, id: LeaseId, ttl_seconds: i64) -> MetaChange {
-        let mut lease = Lease { ttl_seconds, deadline: None };
-        let deadline = self.clock(now).after(lease.ttl());
-        lease.deadline = Some(deadline);
+        self.grant_for(now, id, Duration::from_secs(ttl_seconds.unsigned_abs()))
+    }
+
+    /// The lease shows, and is renewed for, its TTL rounded up to whole seconds.
+    pub fn grant_for(&mut self, now: Moment, id: LeaseId, ttl: Duration) -> MetaChange {
+        let deadline = self.clock(now).after(ttl);
+        let lease = Lease { ttl_seconds: ttl.as_millis().div_ceil(1000) as i64, deadline: Some(deadline) };
         self.timers.insert(id, Timer { deadline, queued: deadline, unlogged: None });
         self.due.insert((deadline, id));
         MetaChange::PutLease(id, lease)

@@ -2,7 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::Partition;
+use super::key_index::Direction;
+use super::partition::extent_of;
+use super::{NEWEST, Partition};
 use crate::api::{Error, KeyValue, Op, Revision, Span};
 use crate::engine::types::{ShardId, ShardSet};
 
@@ -66,6 +68,15 @@ impl<P: Deref<Target = Partition>> Lent<'_, P> {
     pub(super) fn check_held(&self, revision: Revision) -> Result<(), Error> {
         let held = self.partitions.iter().all(|partition| partition.discarded() <= revision);
         if held { Ok(()) } else { Err(Error::Compacted) }
+    }
+
+    /// The span's first key in the newest state. The index passes over deleted keys a subtree at a time.
+    pub fn first_live(&self, span: &Span) -> Option<&KeyValue> {
+        let Some(extent) = extent_of(span) else { return self.get(&span.key, NEWEST) };
+        let firsts = self.partitions.iter().filter(|_| !span.is_empty()).filter_map(|partition| {
+            partition.view(NEWEST).entries(extent, Direction::Ascending, 1).find_map(|(_, live)| live)
+        });
+        firsts.min_by_key(|kv| kv.key())
     }
 
     pub(super) fn get(&self, key: &[u8], revision: Revision) -> Option<&KeyValue> {

@@ -54,10 +54,10 @@ pub use garbage::Garbage;
 pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
 pub use partition::{ArchivedEffect, Effect, Partition};
-pub use plan::read;
+pub use plan::{read, sum};
 pub use sorted::WARMED_KEYS;
 pub use stepped::{Draft, Evaluation, LeasedKeys, Partitions, Recheck, Restamping, SpanSet, needs_steps, oldest_read};
-pub use validate::validate;
+pub use validate::{validate, validate_expiring};
 pub use versions::Versions;
 
 use crate::api::Revision;

@@ -156,7 +156,7 @@ pub(super) fn check_put(
     if (put.ignore_value || put.ignore_lease) && !key_exists() { Err(Error::KeyNotFound) } else { Ok(()) }
 }
 
-pub(super) fn sum(add: &Add, stored: Option<&KeyValue>) -> Result<i64, Error> {
+pub fn sum(add: &Add, stored: Option<&KeyValue>) -> Result<i64, Error> {
     let parse = |kv: &KeyValue| str::from_utf8(kv.value()).ok()?.parse::<i64>().ok();
     stored.map_or(Some(0), parse).ok_or(Error::NotAnInteger)?.checked_add(add.delta).ok_or(Error::IntegerOverflow)
 }

@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use itertools::Itertools;
 
-use crate::api::{Error, LeaseId, Op, Put, Span, Txn};
+use crate::api::{Error, Expiring, LEASE_TTL_SECONDS_MAX, LeaseId, Op, Put, Span, TTL_MILLISECONDS_MIN, Txn};
 
 /// Up to this many operations, comparing every pair is quicker than sorting them.
 const PAIRED_OPS_MAX: usize = 8;
@@ -20,6 +20,18 @@ pub fn validate(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+pub fn validate_expiring(Expiring { write, ttl_milliseconds }: &Expiring) -> Result<(), Error> {
+    match write {
+        Op::Put(put) if put.lease != LeaseId::NONE || put.ignore_lease => Err(Error::LeaseProvided),
+        Op::Put(_) | Op::Add(_) if *ttl_milliseconds < TTL_MILLISECONDS_MIN => Err(Error::TtlTooShort),
+        Op::Put(_) | Op::Add(_) if *ttl_milliseconds > LEASE_TTL_SECONDS_MAX as u64 * 1000 => {
+            Err(Error::LeaseTtlTooLarge)
+        }
+        Op::Put(_) | Op::Add(_) => check_fields(write, 0),
+        _ => Err(Error::Unsupported),
+    }
 }
 
 /// Settles the commonest branches with no allocation: a lone operation, or a few puts of different keys.

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::api::{
-    Add, Compare, CompareOperator, CompareTarget, Delete, LeaseId, Op, Put, Range, Request, Revision, SortOrder,
-    SortTarget, Span, Txn, shard_of_key,
+    Add, Compare, CompareOperator, CompareTarget, Delete, Expiring, LeaseId, Op, Put, Range, Request, Revision,
+    SortOrder, SortTarget, Span, Txn, shard_of_key,
 };
 use crate::engine::node::Call;
 use crate::engine::types::Caller;
@@ -179,6 +179,11 @@ impl Requests {
                 Op::Txn(Txn { compare, success: self.branch(), failure })
             }
         }
+    }
+
+    pub fn expiring(&mut self) -> Expiring {
+        let write = if self.rng.bool() { put(self.key(), self.rng.u32(..).to_string()) } else { add(self.key(), 1) };
+        Expiring { write, ttl_milliseconds: self.rng.u64(100..1500) }
     }
 
     pub fn read(&mut self) -> Op {

@@ -12,6 +12,7 @@ use crate::api::{
     Access, AlarmRequest, AuthRequest, LeaseId, LeaseRequest, MemberRequest, Outcome, Password, Permission, Request,
     Response, Revision, Secret, Span, WatchCreate,
 };
+use crate::engine::meta::Format;
 use crate::engine::node::{Call, ClientId, Ticket};
 use crate::engine::types::Caller;
 
@@ -89,6 +90,7 @@ impl Workload {
         if self.unanswered.len() >= UNANSWERED_MAX {
             return;
         }
+        let has_format_2 = cluster.history().meta().format >= Format::V2;
         let request = match self.requests.rng.u8(..100) {
             0..8 if self.mix.watches || self.mix.permissions => return self.act_as_watcher(cluster),
             8..16 if self.mix.leases => Request::Lease(self.lease_request()),
@@ -99,6 +101,8 @@ impl Workload {
             28..33 if self.mix.permissions => Request::Auth(self.auth_request()),
             33..39 if self.mix.quota => self.make_room(cluster),
             28..52 => Request::Kv(self.requests.read()),
+            52..54 if has_format_2 => Request::Take(self.requests.span()),
+            54..56 if has_format_2 && self.mix.leases => self.requests.expiring().into(),
             _ => Request::Kv(self.requests.write()),
         };
         let (call, session) = self.begin(request, None);
@@ -107,7 +111,7 @@ impl Workload {
 
     /// A write that is to be retried goes in `session`, or in any.
     fn begin(&mut self, request: Request, session: Option<usize>) -> (Call, Option<usize>) {
-        let is_retried = self.mix.retries && matches!(&request, Request::Kv(op) if !op.is_read_only());
+        let is_retried = self.mix.retries && request.is_deduplicated() && !matches!(request, Request::Lease(_));
         match is_retried.then(|| session.unwrap_or_else(|| self.requests.rng.usize(..self.sessions.len()))) {
             Some(session) => (self.sessions[session].begin(request, self.requests.seen), Some(session)),
             None => (as_root(request), None),

@@ -4,11 +4,14 @@ import (
 	"context"
 	"testing"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
 	suite "k8s.io/apiserver/pkg/storage/testing"
 	"k8s.io/apiserver/pkg/util/feature"
 	gates "k8s.io/component-base/featuregate/testing"
+
+	"flotilla.example/flotilla/etcdadapter"
 )
 
 type storageTest func(*testing.T, *store)
@@ -113,20 +116,24 @@ var soloStorageTests = map[string]storageTest{
 	"Get": plain(suite.RunTestGet),
 }
 
-func TestStorage(t *testing.T) {
+func TestStorage(t *testing.T) { testStorage(t, clientv3.New) }
+
+func TestStorageThroughTheAdapter(t *testing.T) { testStorage(t, etcdadapter.New) }
+
+func testStorage(t *testing.T, connect connector) {
 	for name, run := range soloStorageTests {
-		t.Run(name, func(t *testing.T) { run(t, newStore(t)) })
+		t.Run(name, func(t *testing.T) { run(t, newStore(t, connect)) })
 	}
 	t.Run("ListPaginationRareObject", func(t *testing.T) {
 		// With this on, the compactor's own reads would be counted.
 		gates.SetFeatureGateDuringTest(t, feature.DefaultFeatureGate, features.ListFromCacheSnapshot, false)
-		s := newStore(t)
+		s := newStore(t, connect)
 		suite.RunTestListPaginationRareObject(t.Context(), t, s, s.checkCalls)
 	})
 	for name, run := range storageTests {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			run(t, newStore(t))
+			run(t, newStore(t, connect))
 		})
 	}
 }

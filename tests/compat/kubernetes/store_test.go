@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	etcdkubernetes "go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apimachinery/pkg/api/apitesting"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -38,11 +39,15 @@ type store struct {
 	transformer swappableTransformer
 }
 
-func newStore(t *testing.T) *store {
+type connector func(clientv3.Config) (*clientv3.Client, error)
+
+func newStore(t *testing.T, connect connector) *store {
 	node := planCluster(t, 1, "http")
 	node.start(t, program(t, "FLOTILLA"), "serve", "--shards=4", "--watch-progress-notify-interval=1s")
-	client, err := etcdkubernetes.New(node.clientConfig(nil))
+	connected, err := connect(node.clientConfig(nil))
 	require.NoError(t, err)
+	client := &etcdkubernetes.Client{Client: connected}
+	client.Kubernetes = client
 	t.Cleanup(func() { _ = client.Close() })
 
 	scheme := runtime.NewScheme()

@@ -489,6 +489,8 @@ const (
 	RequestBodyStatusRequest RequestBody = 11
 	RequestBodyHashRequest   RequestBody = 12
 	RequestBodyMovePrimary   RequestBody = 13
+	RequestBodyTake          RequestBody = 14
+	RequestBodyExpiring      RequestBody = 15
 )
 
 var EnumNamesRequestBody = map[RequestBody]string{
@@ -506,6 +508,8 @@ var EnumNamesRequestBody = map[RequestBody]string{
 	RequestBodyStatusRequest: "StatusRequest",
 	RequestBodyHashRequest:   "HashRequest",
 	RequestBodyMovePrimary:   "MovePrimary",
+	RequestBodyTake:          "Take",
+	RequestBodyExpiring:      "Expiring",
 }
 
 var EnumValuesRequestBody = map[string]RequestBody{
@@ -523,6 +527,8 @@ var EnumValuesRequestBody = map[string]RequestBody{
 	"StatusRequest": RequestBodyStatusRequest,
 	"HashRequest":   RequestBodyHashRequest,
 	"MovePrimary":   RequestBodyMovePrimary,
+	"Take":          RequestBodyTake,
+	"Expiring":      RequestBodyExpiring,
 }
 
 func (v RequestBody) String() string {
@@ -4127,6 +4133,129 @@ func CompareEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()
 }
 
+// / Deletes the first key of the span. Answered by DeleteResult, which has that key if there was one.
+type Take struct {
+	_tab flatbuffers.Table
+}
+
+func GetRootAsTake(buf []byte, offset flatbuffers.UOffsetT) *Take {
+	n := flatbuffers.GetUOffsetT(buf[offset:])
+	x := &Take{}
+	x.Init(buf, n+offset)
+	return x
+}
+
+func FinishTakeBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.Finish(offset)
+}
+
+func GetSizePrefixedRootAsTake(buf []byte, offset flatbuffers.UOffsetT) *Take {
+	n := flatbuffers.GetUOffsetT(buf[offset+flatbuffers.SizeUint32:])
+	x := &Take{}
+	x.Init(buf, n+offset+flatbuffers.SizeUint32)
+	return x
+}
+
+func FinishSizePrefixedTakeBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.FinishSizePrefixed(offset)
+}
+
+func (rcv *Take) Init(buf []byte, i flatbuffers.UOffsetT) {
+	rcv._tab.Bytes = buf
+	rcv._tab.Pos = i
+}
+
+func (rcv *Take) Table() flatbuffers.Table {
+	return rcv._tab
+}
+
+func (rcv *Take) Key(j int) byte {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.GetByte(a + flatbuffers.UOffsetT(j*1))
+	}
+	return 0
+}
+
+func (rcv *Take) KeyLength() int {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		return rcv._tab.VectorLen(o)
+	}
+	return 0
+}
+
+func (rcv *Take) KeyBytes() []byte {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		return rcv._tab.ByteVector(o + rcv._tab.Pos)
+	}
+	return nil
+}
+
+func (rcv *Take) MutateKey(j int, n byte) bool {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.MutateByte(a+flatbuffers.UOffsetT(j*1), n)
+	}
+	return false
+}
+
+func (rcv *Take) End(j int) byte {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.GetByte(a + flatbuffers.UOffsetT(j*1))
+	}
+	return 0
+}
+
+func (rcv *Take) EndLength() int {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		return rcv._tab.VectorLen(o)
+	}
+	return 0
+}
+
+func (rcv *Take) EndBytes() []byte {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		return rcv._tab.ByteVector(o + rcv._tab.Pos)
+	}
+	return nil
+}
+
+func (rcv *Take) MutateEnd(j int, n byte) bool {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.MutateByte(a+flatbuffers.UOffsetT(j*1), n)
+	}
+	return false
+}
+
+func TakeStart(builder *flatbuffers.Builder) {
+	builder.StartObject(2)
+}
+func TakeAddKey(builder *flatbuffers.Builder, key flatbuffers.UOffsetT) {
+	builder.PrependUOffsetTSlot(0, flatbuffers.UOffsetT(key), 0)
+}
+func TakeStartKeyVector(builder *flatbuffers.Builder, numElems int) flatbuffers.UOffsetT {
+	return builder.StartVector(1, numElems, 1)
+}
+func TakeAddEnd(builder *flatbuffers.Builder, end flatbuffers.UOffsetT) {
+	builder.PrependUOffsetTSlot(1, flatbuffers.UOffsetT(end), 0)
+}
+func TakeStartEndVector(builder *flatbuffers.Builder, numElems int) flatbuffers.UOffsetT {
+	return builder.StartVector(1, numElems, 1)
+}
+func TakeEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
+	return builder.EndObject()
+}
+
 type WatchRequest struct {
 	_tab flatbuffers.Table
 }
@@ -4873,6 +5002,82 @@ func TxnStartFailureVector(builder *flatbuffers.Builder, numElems int) flatbuffe
 	return builder.StartVector(4, numElems, 4)
 }
 func TxnEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
+	return builder.EndObject()
+}
+
+// / A Put or an Add that ties its key to a new lease, unless an Add's key has one. Answered as that is.
+type Expiring struct {
+	_tab flatbuffers.Table
+}
+
+func GetRootAsExpiring(buf []byte, offset flatbuffers.UOffsetT) *Expiring {
+	n := flatbuffers.GetUOffsetT(buf[offset:])
+	x := &Expiring{}
+	x.Init(buf, n+offset)
+	return x
+}
+
+func FinishExpiringBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.Finish(offset)
+}
+
+func GetSizePrefixedRootAsExpiring(buf []byte, offset flatbuffers.UOffsetT) *Expiring {
+	n := flatbuffers.GetUOffsetT(buf[offset+flatbuffers.SizeUint32:])
+	x := &Expiring{}
+	x.Init(buf, n+offset+flatbuffers.SizeUint32)
+	return x
+}
+
+func FinishSizePrefixedExpiringBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.FinishSizePrefixed(offset)
+}
+
+func (rcv *Expiring) Init(buf []byte, i flatbuffers.UOffsetT) {
+	rcv._tab.Bytes = buf
+	rcv._tab.Pos = i
+}
+
+func (rcv *Expiring) Table() flatbuffers.Table {
+	return rcv._tab
+}
+
+// / It has only a body.
+func (rcv *Expiring) Write(obj *Request) *Request {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		x := rcv._tab.Indirect(o + rcv._tab.Pos)
+		if obj == nil {
+			obj = new(Request)
+		}
+		obj.Init(rcv._tab.Bytes, x)
+		return obj
+	}
+	return nil
+}
+
+// / It has only a body.
+func (rcv *Expiring) TtlMilliseconds() uint64 {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		return rcv._tab.GetUint64(o + rcv._tab.Pos)
+	}
+	return 0
+}
+
+func (rcv *Expiring) MutateTtlMilliseconds(n uint64) bool {
+	return rcv._tab.MutateUint64Slot(6, n)
+}
+
+func ExpiringStart(builder *flatbuffers.Builder) {
+	builder.StartObject(2)
+}
+func ExpiringAddWrite(builder *flatbuffers.Builder, write flatbuffers.UOffsetT) {
+	builder.PrependUOffsetTSlot(0, flatbuffers.UOffsetT(write), 0)
+}
+func ExpiringAddTtlMilliseconds(builder *flatbuffers.Builder, ttlMilliseconds uint64) {
+	builder.PrependUint64Slot(1, ttlMilliseconds, 0)
+}
+func ExpiringEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()
 }
 

@@ -6,6 +6,7 @@ use super::jobs::{Ending, Work};
 use super::roll_call::needs_roll_call;
 use super::runs::joins_runs;
 use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
+use crate::engine::meta::Format;
 use crate::engine::mvcc;
 use crate::engine::node::evaluate::{self, Evaluated, SteppedCall};
 use crate::engine::node::mail::CoordinatorEvent;
@@ -107,11 +108,7 @@ impl Core {
         if let Err(error) = self.check_call(&pending.call.request) {
             return self.respond(pending.origin, Err(error));
         }
-        let keeps_receipt = matches!(
-            pending.call.request,
-            Request::Kv(_) | Request::Lease(LeaseRequest::Grant { .. } | LeaseRequest::Revoke { .. })
-        );
-        pending.call.once.take_if(|_| !keeps_receipt);
+        pending.call.once.take_if(|_| !pending.call.request.is_deduplicated());
         self.route(pending);
     }
 
@@ -121,6 +118,8 @@ impl Core {
         }
         match request {
             Request::Kv(op) => mvcc::validate(op, self.node.settings.txn_ops_max),
+            Request::Take(span) if span.key.is_empty() => Err(Error::EmptyKey),
+            Request::Expiring(expiring) => mvcc::validate_expiring(expiring),
             Request::MovePrimary { .. } if self.seen.standing.epoch.is_none() => Err(Error::NotPrimary),
             _ => Ok(()),
         }
@@ -137,10 +136,18 @@ impl Core {
             },
             Route::Primary if matches!(pending.origin, Origin::Peer { .. }) => self.park(pending),
             Route::Primary => match self.seen.standing.primary {
+                Some(_) if !self.may_forward(&pending.call.request) => {
+                    self.respond(pending.origin, Err(Error::NotPrimary))
+                }
                 Some(primary) => self.forwarder.queue(primary, pending),
                 None => self.park(pending),
             },
         }
+    }
+
+    /// A primary that knows only format 1 can't decode the later requests.
+    fn may_forward(&self, request: &Request) -> bool {
+        !matches!(request, Request::Take(_) | Request::Expiring(_)) || self.node.policy().format >= Format::V2
     }
 
     pub(super) fn leads_alone(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Evaluator;
-use crate::api::{LeaseRequest, Request, Revision};
+use crate::api::{Delete, LeaseRequest, Request, Revision};
 use crate::engine::mvcc::{Budget, SpanSet};
 use crate::engine::node::holds::HeldSpans;
 use crate::engine::node::mail::Outbox;
@@ -36,6 +36,8 @@ impl Evaluator<'_> {
         };
         match request {
             Request::Kv(op) => is_held(&|spans| spans.is_written_by(op)),
+            Request::Take(span) => is_held(&|spans| spans.is_written_by(&Delete::new(span.clone()).into())),
+            Request::Expiring(expiring) => is_held(&|spans| spans.is_written_by(&expiring.write)),
             Request::Lease(LeaseRequest::Revoke { id }) => {
                 is_held(&|spans| self.loans.iter().any(|loan| spans.has_key_of(*id, loan)))
             }

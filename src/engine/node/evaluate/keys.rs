@@ -1,7 +1,7 @@
 //! Writes to keys, and compaction.
 
 use super::Evaluator;
-use crate::api::{Error, LeaseId, Op, OpResult, Response, Revision};
+use crate::api::{Delete, DeleteResult, Error, LeaseId, Op, OpResult, Response, Revision, Span};
 use crate::engine::meta::{Format, MetaChange};
 use crate::engine::mvcc::{self, Lent, Plan};
 use crate::engine::node::epoch::Epoch;
@@ -76,6 +76,14 @@ impl<'a> Evaluator<'a> {
             self.loans.iter_mut().for_each(|loan| self.node.count_growth(&mut loan.0));
         }
         result
+    }
+
+    pub(super) fn take_first(&mut self, span: &Span) -> Result<OpResult, Error> {
+        self.policy().check_sound()?;
+        let Some(key) = self.lent().first_live(span).map(|kv| kv.key().to_vec()) else {
+            return Ok(OpResult::Delete(DeleteResult::default()));
+        };
+        self.run_op(&Op::Delete(Delete { span: Span::key(key), prev_kv: true }))
     }
 
     pub(super) fn compact(&mut self, revision: Revision) -> Result<Response, Error> {

@@ -1,6 +1,7 @@
 //! Evaluates requests on the primary, with every shard that they need to themselves.
 
 mod cluster;
+mod expiring;
 mod holding;
 mod keys;
 mod leases;
@@ -117,6 +118,10 @@ fn must_leave_receipt(once: &Once) -> bool {
 fn shards_needed(node: &Node, request: &Request) -> ShardSet {
     match request {
         Request::Kv(op) => mvcc::shards_of(op, node.shards.len()),
+        Request::Take(span) => mvcc::shards_of_span(span, node.shards.len()),
+        Request::Expiring(expiring) => {
+            mvcc::shards_of(&expiring.write, node.shards.len()).union(ShardSet::only(ShardId::META))
+        }
         Request::Lease(
             LeaseRequest::Grant { .. } | LeaseRequest::KeepAlive { .. } | LeaseRequest::TimeToLive { keys: false, .. },
         ) => ShardSet::only(ShardId::META),
@@ -237,6 +242,9 @@ impl<'a> Evaluator<'a> {
     fn run(&mut self, call: &Call, out: &mut Outbox) -> Result<Response, Error> {
         match &call.request {
             Request::Kv(op) => self.run_op(op).map(Response::Kv),
+            Request::Take(_) | Request::Expiring(_) if self.policy().format < Format::V2 => Err(Error::Unsupported),
+            Request::Take(span) => self.take_first(span).map(Response::Kv),
+            Request::Expiring(expiring) => self.run_expiring(expiring).map(Response::Kv),
             Request::Compact { revision, .. } => self.compact(*revision),
             Request::Lease(request) => self.run_lease(request, out),
             Request::Member(request) => self.run_member(request).map(Response::Members),

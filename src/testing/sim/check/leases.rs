@@ -8,6 +8,7 @@ use crate::api::{Error, LeaseId, LeaseRequest, Reply, Request, Response};
 
 pub fn verify(journal: &Journal, history: &History) {
     for call in &journal.calls {
+        check_time_to_live(call, journal, history);
         let (Request::Lease(request), Some((outcome, ended))) = (&call.request, &call.answer) else { continue };
         let ttl_seconds = match outcome {
             Ok(Reply { response: Response::Lease(info), .. }) => {
@@ -44,6 +45,21 @@ pub fn verify(journal: &Journal, history: &History) {
             }
             _ => {}
         }
+    }
+}
+
+/// A lease that a put or an add was given lasts for the time that it asked.
+fn check_time_to_live(call: &Call, journal: &Journal, history: &History) {
+    let (Request::Expiring(expiring), Some((Ok(reply), _))) = (&call.request, &call.answer) else { return };
+    let event = &history.events(reply.header.revision, reply.header.revision)[0];
+    let id = event.kv.lease();
+    let is_new = event.prev_kv.as_ref().is_none_or(|previous| previous.lease() != id);
+    if let Some((_, death)) = history.lease(id).and_then(|life| life.died).filter(|_| is_new) {
+        let is_revoked = journal.calls.iter().any(|other| may_have_revoked(other, id, death));
+        assert!(
+            is_revoked || death.time >= call.began.time + expiring.ttl(),
+            "a key went early, at {death:?}: {call:#?}"
+        );
     }
 }
 

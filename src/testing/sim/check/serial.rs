@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::history::LeaseLife;
 use super::journal::Call;
 use super::{History, Journal, Mark};
 use crate::api::{Error, Event, LeaseId, Op, OpResult, Range, Request, Response, Revision, Span};
@@ -15,7 +16,7 @@ use crate::testing::model::Model;
 /// An answered operation on keys.
 #[derive(Debug)]
 struct Answered<'a> {
-    op: &'a Op,
+    request: &'a Request,
     result: Result<&'a OpResult, Error>,
     began: Mark,
     ended: Mark,
@@ -34,8 +35,8 @@ pub fn verify(journal: &Journal, history: &History) {
     for call in &journal.calls {
         let Some((outcome, ended)) = &call.answer else { continue };
         check_compaction(call);
-        let Request::Kv(op) = &call.request else { continue };
-        let answered = |result| Answered { op, result, began: call.began, ended: *ended };
+        let request @ (Request::Kv(_) | Request::Take(_) | Request::Expiring(_)) = &call.request else { continue };
+        let answered = |result| Answered { request, result, began: call.began, ended: *ended };
         let reply = match outcome {
             Ok(reply) => reply,
             Err(error) => {
@@ -84,9 +85,9 @@ fn changes_keys(result: &OpResult) -> bool {
 }
 
 /// The lowest revision that a read may be answered at, if it needs no quorum.
-fn local_floor(op: &Op) -> Option<Revision> {
-    match op {
-        Op::Range(Range { serializable, min_revision, .. }) => {
+fn local_floor(request: &Request) -> Option<Revision> {
+    match request {
+        Request::Kv(Op::Range(Range { serializable, min_revision, .. })) => {
             (*serializable || min_revision.0 > 0).then_some(*min_revision)
         }
         _ => None,
@@ -106,7 +107,7 @@ fn check_compaction(call: &Call) {
 
 impl Answered<'_> {
     fn oldest_allowed(&self) -> Revision {
-        local_floor(self.op).unwrap_or(self.began.position.revision)
+        local_floor(self.request).unwrap_or(self.began.position.revision)
     }
 
     fn spans(&self, revision: Revision) -> bool {
@@ -128,11 +129,12 @@ impl Replay<'_> {
         let (began, ended) = (call.began.position.seq, call.ended.position.seq);
         self.model.compact(match call.result {
             Err(Error::Compacted) => call.ended.compacted,
-            _ if local_floor(call.op).is_some() => Revision(0),
+            _ if local_floor(call.request).is_some() => Revision(0),
             _ => call.began.compacted,
         });
-        self.model.execute(call.op, &|id| {
-            self.history.lease(id).is_some_and(|life| {
+        let history = self.history;
+        self.run(call.request, &|id| {
+            history.lease(id).is_some_and(|life| {
                 let is_dead_by = |seq| life.died.is_some_and(|(_, mark)| mark.position.seq <= seq);
                 match call.result {
                     Err(Error::LeaseNotFound) => life.born <= began && !is_dead_by(ended),
@@ -140,6 +142,20 @@ impl Replay<'_> {
                 }
             })
         })
+    }
+
+    fn run(&mut self, request: &Request, lease_exists: &dyn Fn(LeaseId) -> bool) -> Result<OpResult, Error> {
+        match request {
+            Request::Kv(op) => self.model.execute(op, lease_exists),
+            Request::Take(span) => Ok(self.model.take(span)),
+            Request::Expiring(expiring) => {
+                // The store chooses the lease, so only the history knows it.
+                let next = self.model.revision().next().min(self.history.revision());
+                let lease = self.history.events(next, next).first().map_or(LeaseId::NONE, |event| event.kv.lease());
+                self.model.execute_expiring(&expiring.write, lease)
+            }
+            _ => Err(Error::Unsupported),
+        }
     }
 
     fn rehearse(&mut self, call: &Answered) -> Result<OpResult, Error> {
@@ -164,7 +180,8 @@ impl Replay<'_> {
         let (before, revision) = (self.model.revision(), self.model.revision().next());
         let events = self.history.events(revision, revision);
         let lease = events[0].prev_kv.as_ref().map(|kv| kv.lease()).filter(|&id| {
-            let died = self.history.lease(id).and_then(|life| life.died);
+            // A short lease's grant and expiry can be exposed together, and then it was never seen.
+            let Some(LeaseLife { died, .. }) = self.history.lease(id) else { return id != LeaseId::NONE };
             died.is_some_and(|(alive, dead)| alive.revision < revision && revision <= dead.position.revision)
         });
         let calls = (0..unanswered.len()).filter(|&at| unanswered[at].began.position.revision < revision);
@@ -184,12 +201,8 @@ impl Replay<'_> {
         self.model.compact(Revision(0));
         match cause {
             Cause::LeaseEnd(lease) => self.model.delete_leased(lease),
-            Cause::Unanswered(at) => {
-                if let Request::Kv(op) = &unanswered[at].request {
-                    // An error changes nothing, and then the call explains nothing.
-                    _ = self.model.execute(op, &|_| true);
-                }
-            }
+            // An error changes nothing, and then the call explains nothing.
+            Cause::Unanswered(at) => _ = self.run(&unanswered[at].request, &|_| true),
         }
     }
 

@@ -45,6 +45,10 @@ impl Safeguards {
     pub fn note_request(&mut self, now: Moment, ticket: Ticket, request: &Request) {
         match request {
             Request::Kv(op) => self.request_bytes_max = self.request_bytes_max.max(stored_bytes(op)),
+            Request::Expiring(expiring) => {
+                let bytes = stored_bytes(&expiring.write) + Leases::BYTES_EACH;
+                self.request_bytes_max = self.request_bytes_max.max(bytes);
+            }
             Request::Member(MemberRequest::Remove { id }) => _ = self.removals.insert(ticket.0, (*id, now)),
             _ => {}
         }
