@@ -65,6 +65,11 @@ fn route_of(request: &Request) -> Route {
     }
 }
 
+/// True of the calls that a long write can hold up.
+fn writes_keys(request: &Request) -> bool {
+    matches!(request, Request::Kv(_) | Request::Lease(LeaseRequest::Revoke { .. })) && !request.is_read_only()
+}
+
 impl Core {
     /// Takes calls that arrived together, and returns the answers that are known at once. Each other call is answered
     /// exactly once, in an [`Output::Replies`](crate::engine::node::Output). `now` must have been read after the calls
@@ -224,18 +229,28 @@ impl Core {
     pub(super) fn retry_parked(&mut self) {
         let has_primary = self.seen.standing.primary.is_some();
         let is_draining = self.seen.standing.draining.is_some();
-        // Behind a large write they would only be parked again, at every tick.
+        // Behind a large write, other writes to keys would only be parked again, at every tick.
         let (now, is_applying) = (self.now, self.node.is_applying(self.node.all_shards()));
-        let is_due = |pending: &mut OpenCall| (has_primary && !is_applying) || is_draining || now >= pending.deadline;
+        let is_due = |pending: &mut OpenCall| {
+            let is_blocked = is_applying && writes_keys(&pending.call.request);
+            (has_primary && !is_blocked) || is_draining || now >= pending.deadline
+        };
         for pending in self.parked.extract_if(.., is_due).collect::<Vec<_>>() {
             if is_draining {
                 self.respond(pending.origin, Err(Error::Stopped));
             } else if now >= pending.deadline {
-                self.respond(pending.origin, Err(if is_applying { Error::TooManyRequests } else { Error::NoPrimary }));
+                self.respond(pending.origin, Err(self.cause_of_wait(&pending)));
             } else {
                 self.route(pending);
             }
         }
+    }
+
+    /// Why a call was parked until its deadline. A write that had a primary for most of that time waited for others.
+    fn cause_of_wait(&self, pending: &OpenCall) -> Error {
+        let has_had_primary = self.seen.standing.primary.is_some()
+            && self.now - self.seen.primary_changed >= self.node.settings.request_timeout / 2;
+        if has_had_primary && writes_keys(&pending.call.request) { Error::TooManyRequests } else { Error::NoPrimary }
     }
 
     pub(super) fn reply(&self, revision: Revision, result: Result<Response, Error>) -> Outcome {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::story::{found, millis, seconds, story_of};
 use crate::api::{
-    Compare, CompareOperator, CompareTarget, LeaseId, LeaseRequest, Op, OpResult, Range, Request, Response, Revision,
-    SortOrder, SortTarget, Span, Txn,
+    Compare, CompareOperator, CompareTarget, Error, LeaseId, LeaseRequest, Op, OpResult, Range, Request, Response,
+    Revision, SortOrder, SortTarget, Span, Txn,
 };
 use crate::engine::node::{Call, Ticket};
 use crate::testing::sim::requests::{delete, put, put_leased};
@@ -36,9 +36,13 @@ fn all_exist() -> Compare {
 
 /// Three members hold many keys on one lease. Whatever `tell` does, no core may touch many of them at once.
 fn slow_story(keys: usize, tell: impl Fn(&mut Cluster, LeaseId)) {
+    slow_story_within(seconds(50), keys, tell);
+}
+
+fn slow_story_within(request_timeout: Duration, keys: usize, tell: impl Fn(&mut Cluster, LeaseId)) {
     let setup = |seed| {
         let mut setup = Setup { shards: 2, poll_latency: millis(3), tick: millis(25), ..Setup::new(seed) };
-        setup.settings.request_timeout = seconds(50);
+        setup.settings.request_timeout = request_timeout;
         setup.settings.limits.step_keys = 1;
         setup.settings.limits.checkpoint_log_bytes_min = 1 << 30;
         setup.settings.limits.retained_log_bytes = 1 << 30;
@@ -163,6 +167,25 @@ fn a_large_delete_deposes_nobody_and_holds_up_no_read_or_renewal() {
             assert_eq!(cluster.read(primary, "many/3/9"), Ok(None));
         });
     }
+}
+
+#[test]
+fn a_write_that_waits_out_its_time_behind_a_large_one_is_told_of_too_many_requests() {
+    slow_story_within(millis(700), 4 * KEYS, |cluster, lease| {
+        let [primary, follower, _] = cluster.roles();
+        cluster.submit(primary, Call::internal(Request::Lease(LeaseRequest::Revoke { id: lease })));
+        cluster.run_to(|cluster| cluster.count(primary, Path::AppliedInSteps) == 2);
+        let direct = cluster.begin(primary, put("other", "v"));
+        let forwarded = [(); 8].map(|()| {
+            cluster.run_for(millis(11));
+            cluster.begin(follower, put("other", "v"))
+        });
+        assert_eq!(cluster.wait(direct), Err(Error::TooManyRequests));
+        // One that is on its way to the primary again just then times out.
+        let errors = forwarded.map(|ticket| cluster.wait(ticket).err());
+        assert!(errors.contains(&Some(Error::TooManyRequests)), "{errors:?}");
+        assert!(!errors.contains(&Some(Error::NoPrimary)), "{errors:?}");
+    });
 }
 
 #[test]
