@@ -12,7 +12,7 @@ use super::nemesis::Nemesis;
 use super::workload::{Mix, Workload, users};
 use crate::engine::meta::Format;
 use crate::engine::node::AutoCompaction;
-use crate::engine::types::Moment;
+use crate::engine::types::{Moment, ShardId, ShardSet};
 
 const STORM: Duration = Duration::from_secs(3);
 
@@ -55,6 +55,9 @@ pub fn run(seed: u64) -> Report {
         cluster.insist_on_write(&left_down);
     }
     cluster.insist_on_write(&[]);
+    if rng.u8(..32) == 0 {
+        stall_primary(&mut cluster, &mut workload, &mut rng);
+    }
     cluster.insist("every retried call has an outcome", &[], |cluster| {
         workload.attend(cluster);
         workload.is_done()
@@ -64,6 +67,19 @@ pub fn run(seed: u64) -> Report {
     cluster.places().for_each(|place| cluster.crash(place, Crash::PowerLoss));
     let (trace, revisions, elapsed) = (cluster.trace(), cluster.history().revision().0, cluster.now() - Moment(0));
     Report { trace, revisions, elapsed, coverage: cluster.coverage }
+}
+
+/// In the storm, some other fault nearly always deposes a stalled primary before it gives up by itself.
+fn stall_primary(cluster: &mut Cluster, workload: &mut Workload, rng: &mut Rng) {
+    const REQUESTS: u32 = 40;
+    let Some(primary) = cluster.primary() else { return };
+    let (shard, duration) = (rng.u8(..cluster.setup().shards as u8), cluster.setup().settings.stall_timeout() * 2);
+    tracing::debug!(time = cluster.now().0, primary, shard, ?duration, "stall");
+    cluster.stall_disk(primary, ShardSet::only(ShardId(shard)), duration);
+    for _ in 0..REQUESTS {
+        workload.act(cluster);
+        cluster.run_for(duration / REQUESTS);
+    }
 }
 
 fn draw_setup(rng: &mut Rng) -> Setup {
