@@ -96,10 +96,11 @@ impl Draft {
         !self.leases.is_empty() || !(is_refused || self.written.is_empty())
     }
 
-    /// Whether what it assumed of leases and revisions is true of the newest state.
+    /// Whether what it assumed of leases, revisions and the format is true of the newest state.
     pub fn fits(&self, context: &impl Context) -> bool {
         context.compacted() <= self.oldest_read.max(self.compacted)
             && context.newest() < self.holds_through
+            && context.keeps_values() == self.keeps_values
             && self.leases.iter().all(|(lease, exists)| context.lease_exists(*lease) == *exists)
     }
 

@@ -11,7 +11,7 @@ use crate::engine::meta::{Format, Meta};
 use crate::engine::mvcc::{ArchivedEffect, version_bytes_max};
 use crate::engine::node::{Call, Settings, Ticket};
 use crate::engine::order::{ArchivedCommand, Command};
-use crate::engine::types::{Moment, access};
+use crate::engine::types::{Moment, Seq, access, owned};
 use crate::testing::sim::coverage::Path;
 use crate::testing::sim::{Crash, History};
 
@@ -24,6 +24,8 @@ pub(super) struct Safeguards {
     /// The removals that have not been refused, by ticket, and when each was sent.
     removals: BTreeMap<u64, (MemberId, Moment)>,
     is_quota_lifted: bool,
+    /// The first `seq` that showed format 2. Until then, a record holds a copy of each value that it keeps.
+    keeps_values_since: Option<Seq>,
 }
 
 fn stored_bytes(op: &Op) -> u64 {
@@ -64,6 +66,9 @@ impl Safeguards {
 impl Cluster {
     /// The history has moved on from the state `before`.
     pub(super) fn check_safeguards(&mut self, before: &Meta) {
+        if self.history.meta().format >= Format::V2 {
+            self.safeguards.keeps_values_since.get_or_insert(self.history.position().seq);
+        }
         if self.setup.settings.quota_bytes < Settings::default().quota_bytes {
             self.check_quota(before);
         }
@@ -101,8 +106,13 @@ impl Cluster {
 
     /// `entries` are on their way to a peer.
     pub(super) fn check_entries(&mut self, entries: &[Bytes]) {
-        for entry in entries.iter().filter(|_| self.setup.format >= Format::V2) {
-            let Ok(ArchivedCommand::Batch { records, .. }) = access::<Command>(entry) else { continue };
+        let Some(since) = self.safeguards.keeps_values_since else { return };
+        for entry in entries {
+            let Ok(ArchivedCommand::Batch { frontier, records }) = access::<Command>(entry) else { continue };
+            // A voided record's own `seq` says nothing of the state that it followed, but its batch's frontier does.
+            if owned::<Seq>(&frontier.seq) < since {
+                continue;
+            }
             for record in records.iter() {
                 let mut value_bytes = 0;
                 for effect in record.effects.iter() {
