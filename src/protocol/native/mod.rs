@@ -71,7 +71,7 @@ pub async fn serve(
     if version == Ok(VERSION) {
         replies.put(|out| put_info(&service, out, binding.map_or(0, |binding| binding.frame_id)));
         let (streams, caller, sinks) = (Streams::default(), certificate.clone(), Default::default());
-        let session = Session { service, pipeline, replies, streams, caller, certificate, sinks };
+        let session = Session { service, pipeline, replies, streams, caller, certificate, token: None, sinks };
         let (large_frame, busy_notice, may_bind) = (None, None, binding.is_none());
         let mut connection =
             Connection { session, deframer, large_frame, busy_notice, may_bind, binding: None, has_ended: false };
@@ -193,6 +193,9 @@ impl Connection {
         socket: &mut (impl AsyncRead + Unpin),
         context: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
+        if let Some(token) = &self.session.token {
+            self.session.caller = self.session.service.resolve(token.clone());
+        }
         let polled = self.poll_batches(socket, context);
         self.session.service.run_arrived();
         self.session.sinks = Default::default();
@@ -274,6 +277,8 @@ struct Session {
     streams: Streams,
     caller: Caller,
     certificate: Caller,
+    /// As the client presented it. What it stands for may change, so `caller` is made from it at each turn.
+    token: Option<Caller>,
     /// For the calls that are being read: those with frames of their own, and those in batches.
     sinks: [Option<Rc<dyn ReplySink>>; 2],
 }
@@ -312,11 +317,12 @@ impl Session {
             Kind::PING => replies.put(|out| put_info(service, out, frame.id)),
             Kind::TOKEN => {
                 // A token that is refused must not leave the one before it in force.
-                *caller = self.certificate.clone();
+                (*caller, self.token) = (self.certificate.clone(), None);
                 if frame.body.len() > TOKEN_BYTES_MAX {
                     return Err(Error::InvalidToken);
                 } else if !frame.body.is_empty() {
-                    *caller = service.resolve(Caller::Token(Bytes::copy_from_slice(frame.body)));
+                    *caller =
+                        service.resolve(self.token.insert(Caller::Token(Bytes::copy_from_slice(frame.body))).clone());
                 }
             }
             Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,
