@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::Cluster;
 use crate::api::{AlarmKind, AlarmRequest, Error, KeyValue, MemberId, MemberRequest, Op, Outcome, Request, Revision};
+use crate::engine::meta::Leases;
 use crate::engine::meta::{Format, Meta};
 use crate::engine::mvcc::{ArchivedEffect, version_bytes_max};
 use crate::engine::node::{Call, Settings, Ticket};
