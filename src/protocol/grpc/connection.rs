@@ -242,7 +242,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             Ok(request) => {
                 let tag = self.submitted.insert(StreamTask { call: Some(call), request_bytes });
                 self.request_bytes += request_bytes;
-                self.pipeline.submit(Call { request, caller: metadata.caller, once: None }, &self.sink, tag as u64);
+                let caller = self.service.resolve(metadata.caller);
+                self.pipeline.submit(Call { request, caller, once: None }, &self.sink, tag as u64);
             }
             Err(status) => call.finish(&self.backlog, Err(status)),
         }
