@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -164,23 +165,35 @@ func TestACallOutlivesItsTokensExpiryButNotItsRevocation(t *testing.T) {
 		locked = append(locked, inBackground(func() error { _, err := locks.Lock(aging, waiter); return err }))
 		awaitContenders(t, root, "name", int64(2+index))
 	}
-	eventually(t, "the token expires", func() bool { _, err := plain.Get(aging, "key"); return err != nil })
-
 	refusal := func() string {
-		check(t, watches.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{}}}))
+		create := &pb.WatchCreateRequest{Key: []byte("name/"), RangeEnd: []byte("name0")}
+		check(t, watches.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}))
 		return must(watches.Recv()).CancelReason
 	}
 	if reason := refusal(); reason != "" {
-		t.Errorf("after the expiry a watch was refused: %s", reason)
+		t.Fatalf("before the expiry a watch was refused: %s", reason)
+	}
+	eventually(t, "the token expires", func() bool {
+		// Each use renews it.
+		time.Sleep(20 * time.Second)
+		_, err := plain.Get(aging, "key")
+		return err != nil
+	})
+
+	if reason := refusal(); !strings.Contains(reason, "invalid auth token") {
+		t.Errorf("after the expiry a new watch got %q", reason)
 	}
 	must(root.Delete(ctx, string(held.Key)))
 	check(t, <-locked[0])
+	if changes := must(watches.Recv()); len(changes.Events) != 1 {
+		t.Errorf("after the expiry the open watch got %v", changes)
+	}
 
 	must(root.UserChangePassword(ctx, "root", "secret"))
-	if reason := refusal(); !strings.Contains(reason, "invalid auth token") {
-		t.Errorf("after the revocation a watch got %q", reason)
-	}
 	must(root.Revoke(ctx, clientv3.LeaseID(waiters[0].Lease)))
+	if changes, err := watches.Recv(); err == nil || !strings.Contains(err.Error(), "permission denied") {
+		t.Errorf("after the revocation the open watch got %v, %v", changes, err)
+	}
 	if <-locked[1] == nil {
 		t.Error("a revoked token won the lock")
 	}
