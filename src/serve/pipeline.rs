@@ -32,6 +32,14 @@ fn encode<E: Encoder>(shared: &Shared, encoder: E, waiting: Waiting) -> Result<E
     Ok(encoder.encode(shared, outcome, reservation))
 }
 
+impl Service {
+    /// What `work` gives, and whether it sent a reply off the core to be encoded.
+    pub fn note_offload<T>(&self, work: impl FnOnce() -> T) -> (T, bool) {
+        let before = self.offloaded_total.get();
+        (work(), self.offloaded_total.get() != before)
+    }
+}
+
 /// A wide call, its sink and its tag.
 type Deferred = (Call, Rc<dyn ReplySink>, u64);
 
@@ -179,6 +187,7 @@ impl<E: Encoder> Pipeline<E> {
                         };
                         let encoding = self.service.offload(Job::Encoding, move || encode(&shared, encoder, waiting));
                         self.bulky = Some((tag, encoding));
+                        self.service.offloaded_total.update(|total| total + 1);
                         continue;
                     }
                     None if self.service.scheduler().is_out_of_time() && self.has_work() => {

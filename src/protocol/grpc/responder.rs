@@ -30,6 +30,7 @@ pub struct Backlog {
     left_bytes_total: Cell<u64>,
     small_bytes: Cell<usize>,
     is_memory_short: Cell<bool>,
+    is_reply_coming: Cell<bool>,
     waiting: RefCell<Vec<Waker>>,
 }
 
@@ -40,6 +41,12 @@ impl Backlog {
 
     pub fn has_room(&self) -> bool {
         self.bytes() < if self.is_memory_short.get() { ROUGH_STEP_BYTES as u64 } else { BACKLOG_BYTES_MAX }
+    }
+
+    /// For a reply that is being encoded off the core. It may fill the backlog, so [`Self::poll_room`] waits for it.
+    pub fn expect_reply(self: &Rc<Self>) -> ComingReply {
+        self.is_reply_coming.set(true);
+        ComingReply(Rc::clone(self))
     }
 
     /// What has no reservation of its own.
@@ -60,7 +67,7 @@ impl Backlog {
     }
 
     pub fn poll_room(&self, context: &Context<'_>) -> Poll<()> {
-        if self.has_room() {
+        if self.has_room() && !self.is_reply_coming.get() {
             return Poll::Ready(());
         }
         self.waiting.borrow_mut().push(context.waker().clone());
@@ -69,6 +76,15 @@ impl Backlog {
 
     pub fn left_bytes_total(&self) -> u64 {
         self.left_bytes_total.get()
+    }
+}
+
+pub struct ComingReply(Rc<Backlog>);
+
+impl Drop for ComingReply {
+    fn drop(&mut self) {
+        self.0.is_reply_coming.set(false);
+        self.0.wake_if_room();
     }
 }
 

@@ -111,14 +111,18 @@ impl Exchange {
         needs_room: bool,
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Option<T> {
+        let mut coming = None;
         poll_fn(|context| {
             if self.responder.poll_canceled(context).is_ready() {
                 return Poll::Ready(None);
             }
-            if needs_room {
-                ready!(self.backlog.poll_room(context));
+            if !needs_room || coming.is_some() {
+                return poll(context).map(Some);
             }
-            poll(context).map(Some)
+            ready!(self.backlog.poll_room(context));
+            let (polled, is_offloaded) = self.service.note_offload(|| poll(context));
+            coming = is_offloaded.then(|| self.backlog.expect_reply());
+            polled.map(Some)
         })
         .await
     }
