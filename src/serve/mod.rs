@@ -117,8 +117,8 @@ pub struct Service {
     scheduler: Scheduler,
     /// The wide calls that wait in this core's reply queues.
     deferred_count: Cell<usize>,
-    /// How many replies this core has sent off to be encoded.
-    offloaded_total: Cell<u64>,
+    /// See [`Self::note_offload`].
+    is_reply_offloaded: Cell<Option<bool>>,
     offload_waiters: RefCell<Slab<Waker>>,
     /// Advanced at every turn.
     sleepers: Rc<Waiters>,
@@ -323,7 +323,7 @@ impl Service {
             pending: RefCell::default(),
             scheduler: Scheduler::default(),
             deferred_count: Cell::new(0),
-            offloaded_total: Cell::new(0),
+            is_reply_offloaded: Cell::new(None),
             offload_waiters: RefCell::default(),
             sleepers: Rc::default(),
             serving: Rc::default(),

@@ -33,10 +33,11 @@ fn encode<E: Encoder>(shared: &Shared, encoder: E, waiting: Waiting) -> Result<E
 }
 
 impl Service {
-    /// What `work` gives, and whether it sent a reply off the core to be encoded.
-    pub fn note_offload<T>(&self, work: impl FnOnce() -> T) -> (T, bool) {
-        let before = self.offloaded_total.get();
-        (work(), self.offloaded_total.get() != before)
+    /// What `work` gives, and true if it sent a reply off the core to be encoded, or false if it set one aside for want
+    /// of memory.
+    pub fn note_offload<T>(&self, work: impl FnOnce() -> T) -> (T, Option<bool>) {
+        self.is_reply_offloaded.set(None);
+        (work(), self.is_reply_offloaded.get())
     }
 }
 
@@ -187,7 +188,7 @@ impl<E: Encoder> Pipeline<E> {
                         };
                         let encoding = self.service.offload(Job::Encoding, move || encode(&shared, encoder, waiting));
                         self.bulky = Some((tag, encoding));
-                        self.service.offloaded_total.update(|total| total + 1);
+                        self.service.is_reply_offloaded.set(Some(true));
                         continue;
                     }
                     None if self.service.scheduler().is_out_of_time() && self.has_work() => {
@@ -201,6 +202,7 @@ impl<E: Encoder> Pipeline<E> {
             match encoded {
                 Ok(encoded) => return Poll::Ready((tag, Some(encoded))),
                 Err(waiting) => {
+                    self.service.is_reply_offloaded.set(Some(false));
                     self.inbox.queue.borrow_mut().retry_later(*waiting);
                     self.retry.get_or_insert_with(|| self.service.sleep(RETRY_INTERVAL));
                 }

@@ -116,12 +116,16 @@ impl Exchange {
             if self.responder.poll_canceled(context).is_ready() {
                 return Poll::Ready(None);
             }
-            if !needs_room || coming.is_some() {
+            if !needs_room {
                 return poll(context).map(Some);
             }
-            ready!(self.backlog.poll_room(context));
+            if coming.is_none() {
+                ready!(self.backlog.poll_room(context));
+            }
             let (polled, is_offloaded) = self.service.note_offload(|| poll(context));
-            coming = is_offloaded.then(|| self.backlog.expect_reply());
+            if let Some(is_offloaded) = is_offloaded {
+                coming = is_offloaded.then(|| coming.take().unwrap_or_else(|| self.backlog.expect_reply()));
+            }
             polled.map(Some)
         })
         .await
