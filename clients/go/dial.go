@@ -53,6 +53,9 @@ func parseEndpoint(text string, config *tls.Config) (endpoint, error) {
 			return endpoint{net.JoinHostPort(parsed.Hostname(), port), config}, nil
 		}
 	}
+	if at := strings.LastIndex(text, "@"); at >= 0 {
+		text = "***" + text[at:] // It may hold a password.
+	}
 	return endpoint{}, fmt.Errorf("flotilla: %q is not an endpoint: expected HOST:PORT, http://HOST:PORT or https://HOST:PORT", text)
 }
 

@@ -163,6 +163,9 @@ func asWatchResponse(f frame, err error) (watchResponse, error) {
 // a [CompactedError] or [ErrRestored], has ended the watch.
 func (w *Watch) Next(ctx context.Context) (Changes, error) {
 	for w.err == nil {
+		if err := ctx.Err(); err != nil {
+			return Changes{}, err
+		}
 		changes, isWanted, err := w.step(ctx)
 		if isWanted {
 			changes.Revision, changes.Stale = w.request.StartRevision-1, w.isStale

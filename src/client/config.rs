@@ -135,7 +135,8 @@ impl FromStr for Endpoint {
                 requires_tls: scheme == "https",
             })
         };
-        parse().ok_or_else(|| ConfigError::Endpoint(text.into()))
+        let without_password = || text.rsplit_once('@').map_or(text.into(), |(_, host)| format!("***@{host}"));
+        parse().ok_or_else(|| ConfigError::Endpoint(without_password()))
     }
 }
 

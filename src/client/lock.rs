@@ -130,4 +130,9 @@ impl Lock {
     pub async fn release(self) -> Result<()> {
         self.lease.revoke().await
     }
+
+    /// Revoking this lease frees the lock.
+    pub fn lease_id(&self) -> LeaseId {
+        self.lease.id()
+    }
 }

@@ -21,7 +21,7 @@ class Watch(BaseWatch):
 
 
 class Lease(BaseLease):
-    """Renews itself until it is revoked, which leaving its `with` block does."""
+    """Renews itself until it is revoked, by leaving its `with` block or by dropping the last reference to it."""
 
     def revoke(self) -> None:
         """Ends the lease and deletes its keys."""

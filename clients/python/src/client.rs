@@ -2,28 +2,20 @@
 
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use flotilla::api::{LeaseId, Put, Range, Reply, Request, Response, Revision, Secret, WatchCreate};
 use flotilla::client::{Cause, Client, Config, Credentials, Error, Result, tls_config};
 use futures::{StreamExt, TryStreamExt, stream};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::{CLOSED, exception};
 use crate::handles::{CacheCore, Feed, LeaseCore, LockCore};
 use crate::ops::{Data, Keys, Op};
+use crate::process::Process;
 use crate::results::{Changes, KeyValue, OpResult, key_values};
 use crate::task::{Task, locked, value};
-
-/// How many forks lie between the first process and this one. A client's thread does not survive one.
-static FORKS: AtomicU64 = AtomicU64::new(0);
-
-#[pyfunction]
-pub fn note_fork() {
-    FORKS.fetch_add(1, Relaxed);
-}
 
 fn invalid(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
@@ -41,14 +33,12 @@ fn whole_seconds(ttl: f64) -> PyResult<i64> {
 #[pyclass(frozen, module = "flotilla._native")]
 pub struct Core {
     client: Mutex<Option<Client>>,
-    forks: u64,
+    process: Process,
 }
 
 impl Core {
     fn client(&self) -> PyResult<Client> {
-        if self.forks != FORKS.load(Relaxed) {
-            return Err(PyRuntimeError::new_err("the client was made before a fork: make another in this process"));
-        }
+        self.process.check()?;
         let client = locked(&self.client).clone();
         client.ok_or_else(|| exception(CLOSED))
     }
@@ -83,7 +73,7 @@ impl Core {
         {
             return Err(invalid("TLS needs ca, to check the server's certificate"));
         }
-        Ok(Self { client: Mutex::new(Some(Client::blocking(config)?)), forks: FORKS.load(Relaxed) })
+        Ok(Self { client: Mutex::new(Some(Client::blocking(config)?)), process: Process::current() })
     }
 
     fn close(&self) {
@@ -162,12 +152,14 @@ impl Core {
     }
 
     fn cache(&self, keys: Keys) -> PyResult<Task> {
-        self.task(|client| async move { Ok(CacheCore(Mutex::new(Some(client.cache(keys.0).await?)))) })
+        self.task(|client| async move { Ok(CacheCore::new(client.cache(keys.0).await?)) })
     }
 
     fn lease(&self, ttl: f64) -> PyResult<Task> {
         let ttl_seconds = whole_seconds(ttl)?;
-        self.task(|client| async move { client.lease(ttl_seconds).await.map(LeaseCore::new) })
+        self.task(
+            |client| async move { client.lease(ttl_seconds).await.map(|lease| LeaseCore::new(client.clone(), lease)) },
+        )
     }
 
     fn lock(&self, name: Data, ttl: f64) -> PyResult<Task> {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use flotilla::api::{self, Txn};
+use flotilla::api::{self, LeaseId, Txn};
 use flotilla::client::{Cache, Client, Error, Lease, Lock, Result};
 use futures::future::{BoxFuture, Shared};
 use futures::stream::{AbortHandle, BoxStream, abortable};
@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use crate::errors::{CLOSED, exception};
 use crate::ops::{Compare, Data, Op, ops_of};
+use crate::process::Process;
 use crate::results::{CacheStatus, KeyValue, OpResult, key_values};
 use crate::task::{Task, Value, locked, value};
 
@@ -19,26 +20,28 @@ use crate::task::{Task, Value, locked, value};
 pub struct Feed {
     items: Arc<futures::lock::Mutex<Option<BoxStream<'static, Result<Value>>>>>,
     abort: AbortHandle,
+    process: Process,
 }
 
 impl Feed {
     pub fn new(items: impl Stream<Item = Result<Value>> + Send + 'static) -> Self {
         let (items, abort) = abortable(items);
-        Self { items: Arc::new(Some(items.boxed()).into()), abort }
+        Self { items: Arc::new(Some(items.boxed()).into()), abort, process: Process::current() }
     }
 }
 
 #[pymethods]
 impl Feed {
     /// Cancelling it loses no item.
-    fn next(&self) -> Task {
+    fn next(&self) -> PyResult<Task> {
+        self.process.check()?;
         let items = self.items.clone();
-        Task::of_value(async move {
+        Ok(Task::of_value(async move {
             let mut items = items.lock().await;
             let next = if let Some(open) = items.as_mut() { open.next().await } else { None };
             items.take_if(|_| !matches!(next, Some(Ok(_))));
             next.unwrap_or_else(|| Ok(value(None::<bool>)))
-        })
+        }))
     }
 
     /// If a task is waiting for an item, that is woken and drops the stream.
@@ -48,30 +51,40 @@ impl Feed {
     }
 }
 
-/// Something that is given back once, and may be lost before that.
+/// Something that a lease keeps until it is given back, or lost.
 struct Held<T> {
+    client: Client,
+    lease: LeaseId,
+    process: Process,
     held: Arc<Mutex<Option<T>>>,
     lost: Shared<BoxFuture<'static, Error>>,
 }
 
 impl<T: Send + 'static> Held<T> {
-    fn new(lost: impl Future<Output = Error> + Send + 'static, held: T) -> Self {
-        Self { held: Arc::new(Mutex::new(Some(held))), lost: lost.boxed().shared() }
+    fn new(client: Client, lease: LeaseId, lost: impl Future<Output = Error> + Send + 'static, held: T) -> Self {
+        Self {
+            client,
+            lease,
+            process: Process::current(),
+            held: Arc::new(Mutex::new(Some(held))),
+            lost: lost.boxed().shared(),
+        }
     }
 
     fn is_lost(&self) -> bool {
-        locked(&self.held).is_none() || self.lost.clone().now_or_never().is_some()
+        self.process.check().is_err() || locked(&self.held).is_none() || self.lost.clone().now_or_never().is_some()
     }
 
-    /// It is no error if the store has it no more.
-    fn give_back<F: Future<Output = Result<()>> + Send + 'static>(&self, give_back: fn(T) -> F) -> Task {
-        let held = locked(&self.held).take();
-        Task::new(async move {
-            match if let Some(held) = held { give_back(held).await } else { Ok(()) } {
+    /// It is no error if the store has it no more, and it may be tried again after one.
+    fn give_back<F: Future<Output = Result<()>> + Send + 'static>(&self, give_back: fn(T) -> F) -> PyResult<Task> {
+        self.process.check()?;
+        let (held, client, lease) = (locked(&self.held).take(), self.client.clone(), self.lease);
+        Ok(Task::new(async move {
+            match if let Some(held) = held { give_back(held).await } else { client.revoke(lease).await.map(drop) } {
                 Ok(()) | Err(Error::Refused(api::Error::LeaseNotFound)) => Ok(None::<bool>),
                 Err(error) => Err(error),
             }
-        })
+        }))
     }
 }
 
@@ -83,8 +96,8 @@ pub struct LeaseCore {
 }
 
 impl LeaseCore {
-    pub fn new(lease: Lease) -> Self {
-        Self { id: lease.id().0, lease: Held::new(lease.lost(), lease) }
+    pub fn new(client: Client, lease: Lease) -> Self {
+        Self { id: lease.id().0, lease: Held::new(client, lease.id(), lease.lost(), lease) }
     }
 }
 
@@ -94,7 +107,7 @@ impl LeaseCore {
         self.lease.is_lost()
     }
 
-    fn revoke(&self) -> Task {
+    fn revoke(&self) -> PyResult<Task> {
         self.lease.give_back(Lease::revoke)
     }
 }
@@ -104,13 +117,12 @@ pub struct LockCore {
     #[pyo3(get)]
     fence: i64,
     guard: api::Compare,
-    client: Client,
     lock: Held<Lock>,
 }
 
 impl LockCore {
     pub fn new(client: Client, lock: Lock) -> Self {
-        Self { fence: lock.fence().0, guard: lock.guard(), client, lock: Held::new(lock.lost(), lock) }
+        Self { fence: lock.fence().0, guard: lock.guard(), lock: Held::new(client, lock.lease_id(), lock.lost(), lock) }
     }
 }
 
@@ -124,28 +136,37 @@ impl LockCore {
         self.lock.is_lost()
     }
 
-    fn execute(&self, ops: Vec<Py<Op>>) -> Task {
-        let (client, txn) = (self.client.clone(), Txn::when([self.guard.clone()]).then(ops_of(&ops)));
-        Task::new(async move {
+    fn execute(&self, ops: Vec<Py<Op>>) -> PyResult<Task> {
+        self.lock.process.check()?;
+        let (client, txn) = (self.lock.client.clone(), Txn::when([self.guard.clone()]).then(ops_of(&ops)));
+        Ok(Task::new(async move {
             let answer = client.execute(txn).await?;
             match answer.succeeded {
                 true => Ok(OpResult::new(answer.header.revision, api::OpResult::Txn(answer.result))),
                 false => Err(api::Error::LeaseNotFound.into()),
             }
-        })
+        }))
     }
 
-    fn release(&self) -> Task {
+    fn release(&self) -> PyResult<Task> {
         self.lock.give_back(Lock::release)
     }
 }
 
 #[pyclass(frozen, module = "flotilla._native")]
-pub struct CacheCore(pub Mutex<Option<Cache>>);
+pub struct CacheCore {
+    cache: Mutex<Option<Cache>>,
+    process: Process,
+}
 
 impl CacheCore {
+    pub fn new(cache: Cache) -> Self {
+        Self { cache: Mutex::new(Some(cache)), process: Process::current() }
+    }
+
     fn with<T>(&self, read: impl FnOnce(&Cache) -> T) -> PyResult<T> {
-        let read = locked(&self.0).as_ref().map(read);
+        self.process.check()?;
+        let read = locked(&self.cache).as_ref().map(read);
         read.ok_or_else(|| exception(CLOSED))
     }
 }
@@ -170,6 +191,6 @@ impl CacheCore {
     }
 
     fn close(&self) {
-        locked(&self.0).take();
+        locked(&self.cache).take();
     }
 }

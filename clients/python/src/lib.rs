@@ -5,17 +5,20 @@ mod client;
 mod errors;
 mod handles;
 mod ops;
+mod process;
 mod results;
 mod task;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::client::{Core, note_fork};
+    use crate::client::Core;
     #[pymodule_export]
     use crate::handles::{CacheCore, Feed, LeaseCore, LockCore};
     #[pymodule_export]
     use crate::ops::{Compare, Op, Span};
+    #[pymodule_export]
+    use crate::process::note_fork;
     #[pymodule_export]
     use crate::results::{CacheStatus, Changes, Event, KeyValue, OpResult};
     #[pymodule_export]

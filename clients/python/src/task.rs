@@ -69,12 +69,13 @@ impl Task {
     fn wait(&self, python: Python<'_>) -> PyResult<Py<PyAny>> {
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
         loop {
-            let outcome = python.detach(|| match self.poll_with(&waker) {
-                Poll::Pending => {
+            let outcome = python.detach(|| {
+                let outcome = self.poll_with(&waker);
+                // Signals are handled before the next poll, which may take an item that an exception would lose.
+                if outcome.is_pending() {
                     thread::park_timeout(SIGNAL_INTERVAL);
-                    self.poll_with(&waker)
                 }
-                ready => ready,
+                outcome
             });
             if let Poll::Ready(outcome) = outcome {
                 return outcome.map_err(exception)?(python);

@@ -135,8 +135,13 @@ def test_ctrl_c_ends_a_wait(client: Client, server: Server) -> None:
 
 def test_a_client_from_before_a_fork_says_so(client: Client, server: Server) -> None:
     client.add("n")
+    cache, lease = client.cache(Span.prefix("n")), client.lease(60)
     if (child := os.fork()) == 0:
         try:
+            for call in [lambda: cache.get("n"), lease.revoke]:
+                with pytest.raises(RuntimeError, match="fork"):
+                    call()
+            assert lease.is_lost
             client.add("n")
         except RuntimeError:
             Client(server.endpoints, timeout=PATIENCE).add("n", 10)
