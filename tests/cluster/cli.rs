@@ -267,12 +267,18 @@ fn a_large_range_streams_in_bounded_memory_at_both_ends() {
     let server_before = memory_bytes(node.pid(), "VmRSS:");
     let mut reader = start(&node, "get '' --prefix --print-value-only");
     let (mut output, mut line) = (reader.0.stdout.take().unwrap(), vec![0; VALUE_BYTES + 1]);
-    for _ in 0..VALUES {
-        // With a value still to write, the command is alive.
-        assert!(memory_bytes(reader.0.id(), "VmHWM:") < VALUES * VALUE_BYTES / 2);
-        assert!(memory_bytes(node.pid(), "VmRSS:") < server_before + VALUES * VALUE_BYTES / 2);
+    for left in (0..VALUES).rev() {
+        // Until its exec is done a child shows this process's memory, so its output comes first.
         output.read_exact(&mut line).unwrap();
         assert!(line[..VALUE_BYTES] == value);
+        // With a value still to write, the command is alive.
+        if left > 0 {
+            // The pages of the program itself are no buffer, and a debug build has over 20 MiB of them.
+            let program_bytes = memory_bytes(reader.0.id(), "RssFile:");
+            let peak_bytes = memory_bytes(reader.0.id(), "VmHWM:") - program_bytes;
+            assert!(peak_bytes < VALUES * VALUE_BYTES / 2, "{peak_bytes} bytes, with {left} values left");
+        }
+        assert!(memory_bytes(node.pid(), "VmRSS:") < server_before + VALUES * VALUE_BYTES / 2);
     }
     assert_eq!(reader.finish().0, Some(0));
 }
