@@ -7,6 +7,11 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub u64);
 
+impl Moment {
+    /// Later than any reading.
+    pub const NEVER: Self = Self(u64::MAX);
+}
+
 impl Add<Duration> for Moment {
     type Output = Self;
 

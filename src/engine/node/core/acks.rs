@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::barrier::Reader;
-use super::calls::{OpenCall, Origin};
+use super::open_call::{OpenCall, Origin};
 use crate::api::{Error, MemberId, MemberRequest, Outcome, Request, Revision};
 use crate::engine::node::epoch::Epoch;
 use crate::engine::node::evaluate::{Evaluated, raise_no_space};

@@ -2,12 +2,13 @@
 //! primary by a round in this core's first group, elsewhere by asking the primary. One round serves every reader.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use super::Core;
-use super::calls::OpenCall;
-use crate::api::{Error, MemberId, Outcome};
+use super::open_call::{Next, OpenCall, Released};
+use crate::api::{Error, MemberId, Outcome, Term};
+use crate::engine::node::Shard;
+use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::{Note, Sender};
-use crate::engine::order::Notice;
 use crate::engine::types::{Moment, Position, Seq};
 
 /// A follower has no more questions outstanding than this, unless one seems lost.
@@ -27,8 +28,10 @@ pub(super) enum Reader {
     StartUp,
 }
 
-#[derive(Default)]
 pub(super) struct Barrier {
+    sender: Sender,
+    /// A question that has had no answer for this long seems lost.
+    patience: Duration,
     /// Arrived since the last round began.
     fresh: Vec<Reader>,
     /// By round on the primary, by question on a follower. An answer to one covers those before it.
@@ -41,6 +44,11 @@ pub(super) struct Barrier {
 }
 
 impl Barrier {
+    pub fn new(sender: Sender, patience: Duration) -> Self {
+        let (fresh, asked, confirmed) = Default::default();
+        Self { sender, patience, fresh, asked, confirmed, last_question: 0, last_asked: Moment::default() }
+    }
+
     pub fn wait(&mut self, reader: Reader) {
         self.fresh.push(reader);
     }
@@ -51,125 +59,98 @@ impl Barrier {
         }
     }
 
-    pub fn awaited_seq(&self) -> Option<Seq> {
-        self.confirmed.front().map(|(frontier, _)| frontier.seq)
-    }
-
-    fn take_asked_through(&mut self, number: u64) -> Option<Vec<Reader>> {
-        self.asked.pop_front_if(|(asked, _)| *asked <= number).map(|(_, readers)| readers)
-    }
-
-    fn take_fresh(&mut self) -> Vec<Reader> {
-        let capacity = self.fresh.len();
-        std::mem::replace(&mut self.fresh, Vec::with_capacity(capacity))
-    }
-}
-
-impl Core {
-    pub(super) fn ask_for_confirmation(&mut self) {
-        let Some(primary) = self.seen.standing.primary else { return };
-        let barrier = &mut self.barrier;
-        if self.seen.standing.epoch.is_some() {
-            if !barrier.fresh.is_empty()
-                && let Some(round) = self.shards[0].request_confirmation(primary.term)
-            {
-                let readers = barrier.take_fresh();
-                barrier.asked.push_back((round.0, readers));
-            }
-            return;
-        }
-        let seems_lost = !barrier.asked.is_empty() && self.now - barrier.last_asked >= self.node.settings.heartbeat * 2;
-        if seems_lost || (!barrier.fresh.is_empty() && barrier.asked.len() < ASKS_MAX) {
-            barrier.last_question += 1;
-            barrier.last_asked = self.now;
-            let readers = barrier.take_fresh();
-            barrier.asked.push_back((barrier.last_question, readers));
-            self.out.send(primary.member, Note::AskFrontier { sender: self.sender, number: barrier.last_question });
+    /// On the primary.
+    pub fn ask_quorum(&mut self, group: &mut Shard, term: Term) {
+        if !self.fresh.is_empty()
+            && let Some(round) = group.request_confirmation(term)
+        {
+            self.note_asked(round.0);
         }
     }
 
     /// On the primary, whose exposed frontier is always the newest.
-    pub(super) fn release_confirmed(&mut self) {
-        let Some(epoch) = &self.seen.standing.epoch else { return };
-        let Some(round) = self.shards[0].confirmed_round(epoch.term) else { return };
-        while let Some(readers) = self.barrier.take_asked_through(round.0) {
-            self.serve_readers(readers);
+    pub fn take_confirmed(&mut self, group: &Shard, term: Term) -> Option<Vec<Reader>> {
+        self.take_asked_through(group.confirmed_round(term)?.0)
+    }
+
+    /// On a follower.
+    pub fn ask_primary(&mut self, now: Moment, primary: MemberId, out: &mut Outbox) {
+        let seems_lost = !self.asked.is_empty() && now - self.last_asked >= self.patience;
+        if seems_lost || (!self.fresh.is_empty() && self.asked.len() < ASKS_MAX) {
+            self.last_question += 1;
+            self.last_asked = now;
+            self.note_asked(self.last_question);
+            out.send(primary, Note::AskFrontier { sender: self.sender, number: self.last_question });
         }
     }
 
-    pub(super) fn handle_confirmed_frontier(&mut self, number: u64, notice: Notice) {
-        let frontier = notice.frontier;
-        self.node.take_notice(notice, &mut self.out);
-        // On the primary the numbers are rounds, which no peer's answer may release.
-        if self.seen.standing.epoch.is_none() && number <= self.barrier.last_question {
-            while let Some(readers) = self.barrier.take_asked_through(number) {
-                self.barrier.confirmed.push_back((frontier, readers));
+    /// On a follower.
+    pub fn handle_answer(&mut self, number: u64, frontier: Position) {
+        if number <= self.last_question {
+            while let Some(readers) = self.take_asked_through(number) {
+                self.confirmed.push_back((frontier, readers));
             }
         }
     }
 
-    pub(super) fn release_exposed_readers(&mut self, exposed: Position) {
-        while self.barrier.confirmed.front().is_some_and(|(frontier, _)| *frontier <= exposed) {
-            self.node.mark_confirmed(&mut self.out);
-            // A snapshot has put one shard ahead of the others.
-            let Some((_, readers)) = self.barrier.confirmed.pop_front_if(|_| self.node.served().is_some()) else {
-                break;
-            };
-            self.serve_readers(readers);
-        }
+    /// The frontier that a follower must expose before any more readers can go.
+    pub fn awaited_seq(&self) -> Option<Seq> {
+        self.confirmed.front().map(|(frontier, _)| frontier.seq)
     }
 
-    fn serve_readers(&mut self, readers: Vec<Reader>) {
-        self.node.mark_confirmed(&mut self.out);
-        for reader in readers {
-            match reader {
-                Reader::Call(pending) => self.read_confirmed(pending),
-                Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),
-                Reader::Peer { member, sender, number } => {
-                    let notice = self
-                        .node
-                        .covering_notice(self.seen.standing.epoch.as_ref().expect("only the primary is asked"));
-                    self.out.send(member, Note::ConfirmedFrontier { sender, number, notice });
-                }
-                Reader::StartUp => {}
-            }
-        }
+    pub fn has_reached(&self, exposed: Position) -> bool {
+        self.confirmed.front().is_some_and(|(frontier, _)| *frontier <= exposed)
+    }
+
+    pub fn take_reached(&mut self, exposed: Position) -> Option<Vec<Reader>> {
+        self.has_reached(exposed).then(|| self.confirmed.pop_front())?.map(|(_, readers)| readers)
     }
 
     /// The primary has changed, so no outstanding round or question counts.
-    pub(super) fn restart_barrier(&mut self) {
-        let asked = std::mem::take(&mut self.barrier.asked).into_iter().flat_map(|(_, readers)| readers);
-        for reader in asked.chain(std::mem::take(&mut self.barrier.fresh)) {
+    pub fn restart(&mut self) -> Released {
+        let asked = std::mem::take(&mut self.asked).into_iter().flat_map(|(_, readers)| readers);
+        let mut released = Released::new();
+        for reader in asked.chain(std::mem::take(&mut self.fresh)) {
             match reader {
-                Reader::Call(_) => self.barrier.wait(reader),
-                Reader::Observation(pending, _) => self.park(pending),
+                Reader::Call(_) => self.wait(reader),
+                Reader::Observation(pending, _) => released.push((pending, Next::Park)),
                 Reader::Peer { .. } | Reader::StartUp => {}
             }
         }
+        released
     }
 
-    pub(super) fn time_out_readers(&mut self) {
-        let error = if self.seen.standing.primary.is_some() { Error::TimedOut } else { Error::NoPrimary };
-        self.fail_readers(self.now, error);
-    }
-
-    /// Fails the readers whose deadline is at or before `moment`.
-    pub(super) fn fail_readers(&mut self, moment: Moment, error: Error) {
-        let Barrier { fresh, asked, confirmed, .. } = &mut self.barrier;
+    /// Refuses the readers whose deadline is at or before `moment`.
+    pub fn refuse_late(&mut self, moment: Moment, error: Error) -> Released {
+        let Self { fresh, asked, confirmed, .. } = self;
         let lists =
             asked.iter_mut().map(|(_, readers)| readers).chain(confirmed.iter_mut().map(|(_, readers)| readers));
-        let mut late = Vec::new();
-        for readers in lists.chain([fresh]) {
-            readers.retain(|reader| match reader {
-                Reader::Call(pending) | Reader::Observation(pending, _) if pending.deadline <= moment => {
-                    late.push(pending.origin);
-                    false
-                }
-                _ => true,
-            });
-        }
+        let is_late = |reader: &mut Reader| match reader {
+            Reader::Call(pending) | Reader::Observation(pending, _) => pending.deadline <= moment,
+            Reader::Peer { .. } | Reader::StartUp => false,
+        };
+        let late = lists.chain([fresh]).flat_map(|readers| readers.extract_if(.., is_late));
+        let released = late.filter_map(Reader::into_call).map(|pending| (pending, Next::Refuse(error))).collect();
         asked.retain(|(_, readers)| !readers.is_empty());
         confirmed.retain(|(_, readers)| !readers.is_empty());
-        late.into_iter().for_each(|origin| self.respond(origin, Err(error)));
+        released
+    }
+
+    fn note_asked(&mut self, number: u64) {
+        let room = Vec::with_capacity(self.fresh.len());
+        self.asked.push_back((number, std::mem::replace(&mut self.fresh, room)));
+    }
+
+    fn take_asked_through(&mut self, last: u64) -> Option<Vec<Reader>> {
+        self.asked.pop_front_if(|(asked, _)| *asked <= last).map(|(_, readers)| readers)
+    }
+}
+
+impl Reader {
+    fn into_call(self) -> Option<OpenCall> {
+        match self {
+            Self::Call(pending) | Self::Observation(pending, _) => Some(pending),
+            Self::Peer { .. } | Self::StartUp => None,
+        }
     }
 }

@@ -1,39 +1,19 @@
 //! Decides where each call is answered, and sends the answer back to where it came from.
 
-use super::Core;
 use super::barrier::Reader;
-use super::jobs::{Ending, Work};
+use super::jobs::Work;
+use super::open_call::{Next, OpenCall, Origin, Released};
 use super::roll_call::needs_roll_call;
 use super::runs::joins_runs;
-use crate::api::{Error, LeaseRequest, MemberId, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
+use super::{Core, Seen};
+use crate::api::{Error, LeaseRequest, MemberRequest, Op, Outcome, Reply, Request, Response, Revision};
 use crate::engine::meta::Format;
 use crate::engine::mvcc;
 use crate::engine::node::evaluate::{self, Evaluated, SteppedCall};
 use crate::engine::node::mail::CoordinatorEvent;
-use crate::engine::node::message::{Note, Sender};
+use crate::engine::node::message::Note;
 use crate::engine::node::{Answer, Call, PutAnswers, PutBatch, Ticket};
 use crate::engine::types::Moment;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Origin {
-    Client(Ticket),
-    /// Forwarded by a follower.
-    Peer {
-        member: MemberId,
-        sender: Sender,
-        number: u64,
-    },
-    /// A hash that this member's coordinator asked for.
-    Auditor(MemberId),
-    /// The coordinator's own, which looks at the state and not at the answer.
-    Node,
-}
-
-pub(super) struct OpenCall {
-    pub origin: Origin,
-    pub call: Call,
-    pub deadline: Moment,
-}
 
 enum Route {
     /// From this node's state, once it has reached the revision.
@@ -150,6 +130,19 @@ impl Core {
         }
     }
 
+    fn begin_roll_call(&mut self, pending: OpenCall) {
+        let term = self.seen.standing.epoch.as_ref().expect("only the primary calls the roll").term;
+        let until = self.now + self.node.settings.election_timeout * 2;
+        self.release(|core| core.roll_calls.begin(pending, &mut core.shards[0], term, until));
+    }
+
+    pub(super) fn end_roll_calls(&mut self) {
+        self.release(|Self { roll_calls, now, shards, node, seen: Seen { standing, policy, .. }, .. }| {
+            let led = standing.epoch.as_ref().filter(|_| standing.draining.is_none()).map(|epoch| epoch.term);
+            roll_calls.end(*now, led, &shards[0], node, &policy.auth)
+        });
+    }
+
     /// A primary that knows only format 1 can't decode the later requests.
     fn may_forward(&self, request: &Request) -> bool {
         !matches!(request, Request::Take(_) | Request::Expiring(_)) || self.node.policy().format >= Format::V2
@@ -205,13 +198,25 @@ impl Core {
     }
 
     pub(super) fn conclude_jobs(&mut self) {
-        while let Some((pending, ending)) = self.jobs.take_ended() {
-            match ending {
-                Ending::Read(present, result) => self.conclude_read(pending, present, result),
-                Ending::Evaluated(evaluated) => self.conclude_evaluation(pending, evaluated),
-                Ending::Refused(error) => self.respond(pending.origin, Err(error)),
-                Ending::InDoubt(error) => self.respond_in_doubt(pending.origin, error),
-            }
+        while let Some((pending, next)) = self.jobs.take_ended() {
+            self.proceed(pending, next);
+        }
+    }
+
+    /// Has a part of the core release calls, and takes each on to what is next for it.
+    pub(super) fn release(&mut self, from: impl FnOnce(&mut Self) -> Released) {
+        from(self).into_iter().for_each(|(pending, next)| self.proceed(pending, next));
+    }
+
+    fn proceed(&mut self, pending: OpenCall, next: Next) {
+        match next {
+            Next::Route => self.route(pending),
+            Next::Park => self.park(pending),
+            Next::Evaluate => self.evaluate_alone(pending),
+            Next::Read(present, result) => self.conclude_read(pending, present, result),
+            Next::Evaluated(evaluated) => self.conclude_evaluation(pending, Some(evaluated)),
+            Next::Refuse(error) => self.respond(pending.origin, Err(error)),
+            Next::Doubt(error) => self.respond_in_doubt(pending.origin, error),
         }
     }
 

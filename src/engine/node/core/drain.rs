@@ -57,23 +57,23 @@ impl Core {
     }
 
     fn abandon_calls(&mut self) {
-        self.doubt_forwards(Duration::ZERO, |_| true);
-        self.give_up_forwards();
-        self.release_held(self.seen.exposed);
+        self.forwarder.doubt(self.now, |_| true);
+        self.release(|core| core.forwarder.give_up(core.now));
+        self.release_forwarded(self.seen.exposed);
         self.end_roll_calls();
         self.abandon_acks();
         self.jobs.abandon();
         self.conclude_jobs();
-        self.fail_readers(Moment(u64::MAX), Error::Stopped);
-        self.fail_waiting_reads(Moment(u64::MAX), Error::Stopped);
+        self.release(|core| core.barrier.refuse_late(Moment::NEVER, Error::Stopped));
+        self.release(|core| core.waiting_reads.refuse_late(Moment::NEVER, Error::Stopped));
         self.retry_parked();
-        self.send_answers();
+        self.answering.send(self.seen.standing.epoch.as_deref(), &mut self.out);
     }
 
     pub(super) fn poll_closing(&mut self) -> bool {
         self.node.cores[self.index].mail.lock().clear();
         if matches!(self.drain, Drain::Closing) {
-            let open = self.shards.iter_mut().map(|shard| shard.poll_stopping(self.group_time, &mut self.out));
+            let open = self.shards.iter_mut().map(|shard| shard.poll_stopping(self.timers.group_time, &mut self.out));
             if open.filter(|is_closed| !is_closed).count() == 0 {
                 self.halt(self.seen.standing.draining.clone().expect("a core closes only when the node drains"));
             }

@@ -7,12 +7,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calls::{OpenCall, Origin};
 use super::line::Line;
 use super::long_reads::LongRead;
-use crate::api::{Error, Response, Revision};
+use super::open_call::{Next, OpenCall, Origin};
+use super::timers::Periodic;
+use crate::api::{Error, Revision};
 use crate::engine::mvcc::Garbage;
-use crate::engine::node::evaluate::{Evaluated, Progress, SteppedCall, Surroundings};
+use crate::engine::node::evaluate::{Progress, SteppedCall, Surroundings};
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::visibility::Pin;
 use crate::engine::node::{ClientId, Node};
@@ -32,15 +33,6 @@ pub(super) enum Work {
     Read { read: Box<LongRead>, present: Revision, pin: Option<Pin> },
     /// From the primary's newest state.
     Primary(Box<SteppedCall>),
-}
-
-/// How a job ended.
-pub(super) enum Ending {
-    Read(Revision, Result<Response, Error>),
-    /// `None` if it has had no effect, and is to be routed again.
-    Evaluated(Option<Evaluated>),
-    Refused(Error),
-    InDoubt(Error),
 }
 
 struct Job {
@@ -64,9 +56,9 @@ pub(super) struct Jobs {
     untried: Line<Job>,
     lanes: [Lane; 2],
     first_step_keys: usize,
-    ended: VecDeque<(OpenCall, Ending)>,
+    ended: VecDeque<(OpenCall, Next)>,
     garbage: Garbage,
-    next_sweep: Moment,
+    sweep: Periodic,
 }
 
 impl Job {
@@ -94,13 +86,13 @@ impl Job {
 impl Jobs {
     pub fn new(node: Arc<Node>) -> Self {
         Self {
+            sweep: Periodic::new(node.settings.heartbeat),
             node,
             untried: Line::default(),
             lanes: Default::default(),
             first_step_keys: 0,
             ended: VecDeque::new(),
             garbage: Garbage::default(),
-            next_sweep: Moment::default(),
         }
     }
 
@@ -120,8 +112,7 @@ impl Jobs {
             self.garbage.step(&mut self.node.step_budget());
         }
         // One that has had no turn by its deadline is refused. A read that is running may finish.
-        if now >= self.next_sweep {
-            self.next_sweep = now + self.node.settings.heartbeat;
+        if self.sweep.fire(now) {
             self.refuse_waiting(now, Error::TooManyRequests);
         }
         while self.may_take_first_step()
@@ -152,16 +143,15 @@ impl Jobs {
         self.untried.length() > 0 || self.lanes.iter().any(is_ready) || !self.garbage.is_empty()
     }
 
-    pub fn take_ended(&mut self) -> Option<(OpenCall, Ending)> {
+    pub fn take_ended(&mut self) -> Option<(OpenCall, Next)> {
         self.ended.pop_front()
     }
 
     /// The node is stopping.
     pub fn abandon(&mut self) {
-        self.refuse_waiting(Moment(u64::MAX), Error::Stopped);
+        self.refuse_waiting(Moment::NEVER, Error::Stopped);
         for job in std::mem::take(&mut self.lanes).into_iter().flat_map(|lane| lane.active) {
-            let ending =
-                if job.is_numbered() { Ending::InDoubt(Error::TimedOut) } else { Ending::Refused(Error::Stopped) };
+            let ending = if job.is_numbered() { Next::Doubt(Error::TimedOut) } else { Next::Refuse(Error::Stopped) };
             self.end(job, ending);
         }
     }
@@ -177,7 +167,7 @@ impl Jobs {
         let Some(mut job) = job else { return };
         let lane = &mut self.lanes[job.lane()];
         if job.rests_until > now {
-            self.end(job, Ending::Evaluated(None));
+            self.end(job, Next::Park);
         } else if job.is_numbered() || lane.active.len() < ACTIVE_JOBS_MAX && lane.waiting.length() == 0 {
             lane.active.push_back(job.pinned(&self.node));
         } else if lane.waiting.length() < limits.jobs_per_core_max || !lane.waiting.has_any_of(job.client()) {
@@ -187,7 +177,7 @@ impl Jobs {
             }
             lane.waiting.push(job.client(), job.pinned(&self.node));
         } else {
-            self.end(job, Ending::Refused(Error::TooManyRequests));
+            self.end(job, Next::Refuse(Error::TooManyRequests));
         }
     }
 
@@ -197,10 +187,10 @@ impl Jobs {
         let is_late = now >= job.pending.deadline && !job.is_numbered();
         let ending = match &mut job.work {
             Work::Read { read, present, .. } => {
-                read.step(node, call, budget).transpose().map(|result| Ending::Read(*present, result))
+                read.step(node, call, budget).transpose().map(|result| Next::Read(*present, result))
             }
             // Its client could only be told that the outcome is unknown.
-            Work::Primary(_) if is_late => Some(Ending::Refused(Error::TooManyRequests)),
+            Work::Primary(_) if is_late => Some(Next::Refuse(Error::TooManyRequests)),
             Work::Primary(stepped) => {
                 match stepped.step(&mut Surroundings { node, now, call, budget, garbage: &mut self.garbage, out }) {
                     Progress::Unfinished => None,
@@ -208,9 +198,9 @@ impl Jobs {
                         job.rests_until = now + BLOCKED_REST;
                         None
                     }
-                    Progress::Done(evaluated) => Some(Ending::Evaluated(Some(evaluated))),
-                    Progress::EpochEnded if stepped.is_numbered() => Some(Ending::InDoubt(Error::PrimaryLost)),
-                    Progress::EpochEnded => Some(Ending::Evaluated(None)),
+                    Progress::Done(evaluated) => Some(Next::Evaluated(evaluated)),
+                    Progress::EpochEnded if stepped.is_numbered() => Some(Next::Doubt(Error::PrimaryLost)),
+                    Progress::EpochEnded => Some(Next::Park),
                 }
             }
         };
@@ -219,7 +209,7 @@ impl Jobs {
         (None, budget.keys_spent())
     }
 
-    fn end(&mut self, job: Job, ending: Ending) {
+    fn end(&mut self, job: Job, ending: Next) {
         match job.work {
             Work::Read { read, .. } => read.discard(&mut self.garbage),
             Work::Primary(mut call) => call.rewind(&mut self.garbage),
@@ -232,6 +222,6 @@ impl Jobs {
         let is_late = |job: &Job| job.pending.deadline <= moment;
         let lines = self.lanes.iter_mut().map(|lane| &mut lane.waiting).chain([&mut self.untried]);
         let late: Vec<_> = lines.flat_map(|line| line.take_due(is_late)).collect();
-        late.into_iter().for_each(|job| self.end(job, Ending::Refused(error)));
+        late.into_iter().for_each(|job| self.end(job, Next::Refuse(error)));
     }
 }

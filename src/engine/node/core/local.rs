@@ -1,16 +1,18 @@
 //! Answers from the state that this node exposes.
 
 use super::Core;
-use super::calls::{OpenCall, Origin};
+use super::barrier::Reader;
 use super::jobs::Work;
 use super::long_reads::LongRead;
+use super::open_call::{OpenCall, Origin};
 use super::runs::joins_runs;
 use crate::api::{
     AlarmRequest, Error, LeaseRequest, MemberId, MemberList, MemberRequest, Op, Request, Response, Revision,
 };
 use crate::engine::mvcc::Evaluation;
 use crate::engine::node::Call;
-use crate::engine::types::Caller;
+use crate::engine::node::message::Note;
+use crate::engine::types::{Caller, Position};
 
 enum Read {
     Done(Response),
@@ -45,6 +47,41 @@ impl Core {
                 Some(present) => self.read(pending, present.revision),
                 None => self.respond(pending.origin, Err(Error::NoPrimary)),
             },
+        }
+    }
+
+    /// On the primary.
+    pub(super) fn serve_confirmed_readers(&mut self) {
+        let Some(term) = self.seen.standing.epoch.as_ref().map(|epoch| epoch.term) else { return };
+        while let Some(readers) = self.barrier.take_confirmed(&self.shards[0], term) {
+            self.serve_readers(readers);
+        }
+    }
+
+    /// On a follower.
+    pub(super) fn serve_exposed_readers(&mut self, exposed: Position) {
+        if self.barrier.has_reached(exposed) {
+            self.node.mark_confirmed(&mut self.out);
+        }
+        // Nothing is served while a snapshot has one shard ahead of the others.
+        while let Some(readers) = self.node.served().and_then(|_| self.barrier.take_reached(exposed)) {
+            self.serve_readers(readers);
+        }
+    }
+
+    fn serve_readers(&mut self, readers: Vec<Reader>) {
+        self.node.mark_confirmed(&mut self.out);
+        for reader in readers {
+            match reader {
+                Reader::Call(pending) => self.read_confirmed(pending),
+                Reader::Observation(pending, outcome) => self.conclude_observation(pending, *outcome),
+                Reader::Peer { member, sender, number } => {
+                    let epoch = self.seen.standing.epoch.as_ref().expect("only the primary is asked");
+                    let notice = self.node.covering_notice(epoch);
+                    self.out.send(member, Note::ConfirmedFrontier { sender, number, notice });
+                }
+                Reader::StartUp => {}
+            }
         }
     }
 

@@ -1,4 +1,7 @@
 //! One core's share of a node: its shards, and the calls that arrived on it.
+//!
+//! The core routes calls. Each reason that a call can have to wait is a part with its own state and rules, which knows
+//! nothing of the core or of the other parts.
 
 mod acks;
 mod barrier;
@@ -9,24 +12,26 @@ mod jobs;
 mod line;
 mod local;
 mod long_reads;
+mod open_call;
 mod peers;
 mod roll_call;
 mod runs;
+mod timers;
 mod waiting_reads;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::acks::{Lingering, Unacked};
 use self::barrier::Barrier;
-use self::calls::{OpenCall, Origin};
 use self::drain::Drain;
 use self::forward::{Answering, Forwarder};
 use self::jobs::Jobs;
-use self::roll_call::RollCall;
+use self::open_call::{OpenCall, Origin};
+use self::roll_call::RollCalls;
 pub use self::runs::RUN_KEYS_MAX;
 use self::runs::Runs;
+use self::timers::Timers;
 use self::waiting_reads::WaitingReads;
 use super::coordinator::{Coordinator, Errand};
 use super::evaluate::EffectBuffer;
@@ -40,13 +45,6 @@ use crate::engine::order::PositionCell;
 use crate::engine::storage::DiskCompletion;
 use crate::engine::types::{Moment, Position, ShardId};
 
-/// A little under the driver's 5 ms, so that each of its ticks counts.
-const TICK: Duration = Duration::from_millis(4);
-
-/// A notice wakes every follower, and only their watchers and serializable reads lag for want of one: a linearizable
-/// read or a forwarded write brings its own. The last of a burst leaves by the next tick.
-const NOTICE_INTERVAL: Duration = Duration::from_millis(2);
-
 pub struct Core {
     node: Arc<Node>,
     index: usize,
@@ -55,17 +53,9 @@ pub struct Core {
     coordinator: Option<Coordinator>,
     sender: Sender,
     now: Moment,
-    last_poll: Moment,
-    /// The shards' clock. It stands still while this core is held up, when silence is no one's fault.
-    group_time: Moment,
-    next_tick: Moment,
-    next_sweep: Moment,
-    next_notice: Moment,
-    /// This core has moved the frontier since it last told the followers.
-    owes_notice: bool,
+    timers: Timers,
     seen: Seen,
     out: Outbox,
-    mail: Vec<Mail>,
     effects: EffectBuffer,
     /// Calls from clients and peers that are not yet answered.
     open_calls: usize,
@@ -76,7 +66,7 @@ pub struct Core {
     /// Evaluated here, in `seq` order, and waiting for the frontier.
     unacked: VecDeque<Unacked>,
     lingering: Vec<Lingering>,
-    roll_calls: Vec<RollCall>,
+    roll_calls: RollCalls,
     waiting_reads: WaitingReads,
     barrier: Barrier,
     forwarder: Forwarder,
@@ -107,34 +97,29 @@ impl Core {
         let owned = node.all_shards().iter().filter(|shard| node.identity.owner_of(*shard) == index);
         assert!(owned.eq(shards.iter().map(Shard::id)), "a core gets exactly the shards that it owns");
         let mut rng = fastrand::Rng::with_seed(seed);
+        let (sender, heartbeat) = (Sender { core: index as u8, life: rng.u64(..) }, node.settings.heartbeat);
         Self {
-            sender: Sender { core: index as u8, life: rng.u64(..) },
+            sender,
             coordinator: (index == COORDINATOR_CORE).then(|| Coordinator::new(node.clone(), now, rng)),
             write_runs: Runs::new(node.shards.len()),
             read_runs: Runs::new(node.shards.len()),
             jobs: Jobs::new(node.clone()),
+            barrier: Barrier::new(sender, heartbeat * 2),
+            forwarder: Forwarder::new(node.identity.member, sender),
             node,
             index,
             shards,
             now,
-            last_poll: now,
-            group_time: now,
-            next_tick: now,
-            next_sweep: now,
-            next_notice: now,
-            owes_notice: false,
+            timers: Timers::new(now, heartbeat),
             seen: Seen::default(),
             out: Outbox::default(),
-            mail: Vec::new(),
             effects: Vec::new(),
             open_calls: 0,
             parked: Vec::new(),
             unacked: VecDeque::new(),
             lingering: Vec::new(),
-            roll_calls: Vec::new(),
+            roll_calls: RollCalls::default(),
             waiting_reads: WaitingReads::default(),
-            barrier: Barrier::default(),
-            forwarder: Forwarder::default(),
             answering: Answering::default(),
             drain: Drain::default(),
         }
@@ -166,8 +151,7 @@ impl Core {
     /// Does what the inputs since the last call have made possible. True if there is more: yield, and call again.
     pub fn poll(&mut self, now: Moment, outputs: &mut Vec<Output>) -> bool {
         self.set_time(now);
-        let running_since = std::mem::replace(&mut self.last_poll, self.now);
-        self.group_time = self.group_time + (self.now - running_since).min(self.node.settings.heartbeat * 2);
+        self.timers.begin_poll(self.now, self.node.settings.heartbeat * 2);
         let has_more = if self.drain.is_past_serving() { self.poll_closing() } else { self.poll_serving() };
         if let Some(halt) = self.shards.iter_mut().find_map(Shard::take_failure) {
             self.halt(halt);
@@ -185,7 +169,7 @@ impl Core {
     fn poll_serving(&mut self) -> bool {
         self.read_mail();
         self.refresh_policy();
-        let is_tick = self.now >= self.next_tick;
+        let is_tick = self.timers.tick.fire(self.now);
         if is_tick {
             self.tick();
         }
@@ -195,7 +179,7 @@ impl Core {
 
         let mut has_more = false;
         for shard in &mut self.shards {
-            has_more |= shard.absorb(self.group_time, &mut self.out);
+            has_more |= shard.absorb(self.timers.group_time, &mut self.out);
         }
         self.advance_frontier();
         self.release_waiting(is_tick);
@@ -203,16 +187,16 @@ impl Core {
         self.jobs.poll(self.now, &mut self.out);
         self.conclude_jobs();
         self.ask_for_confirmation();
-        self.send_forwards();
+        self.forwarder.send(&mut self.out);
 
         // All that this core asked of itself so far is seen to below, or shows in its mail or a version.
         self.out.wakes &= !(1 << self.index);
         for shard in &mut self.shards {
-            has_more |= shard.emit(self.group_time, &mut self.out);
+            has_more |= shard.emit(self.timers.group_time, &mut self.out);
         }
-        self.release_confirmed();
+        self.serve_confirmed_readers();
         self.run_gathered();
-        self.send_answers();
+        self.answering.send(self.seen.standing.epoch.as_deref(), &mut self.out);
         self.poll_draining();
         has_more | self.jobs.is_ready(self.now) | self.await_visibility() | self.has_unseen_input()
     }
@@ -225,13 +209,12 @@ impl Core {
     }
 
     fn read_mail(&mut self) {
-        let mut mail = std::mem::take(&mut self.mail);
-        std::mem::swap(&mut mail, &mut self.node.cores[self.index].mail.lock());
-        for letter in mail.drain(..) {
+        let mail = std::mem::take(&mut *self.node.cores[self.index].mail.lock());
+        for letter in mail {
             match letter {
                 Mail::Peer(from, message) => self.handle_peer(self.now, from, message),
                 Mail::Groups(order) => {
-                    self.shards.iter_mut().for_each(|shard| shard.handle_order(self.group_time, order))
+                    self.shards.iter_mut().for_each(|shard| shard.handle_order(self.timers.group_time, order))
                 }
                 Mail::Coordinator(event) => {
                     let coordinator = self.coordinator.as_mut().expect("the coordinator's mail goes to its core");
@@ -239,23 +222,21 @@ impl Core {
                 }
             }
         }
-        self.mail = mail;
     }
 
     fn tick(&mut self) {
-        self.next_tick = self.now + TICK;
         for shard in &mut self.shards {
             shard.follow_members(&self.seen.policy.members);
-            shard.tick(self.group_time, &mut self.out);
+            shard.tick(self.timers.group_time, &mut self.out);
         }
-        self.give_up_forwards();
+        self.release(|core| core.forwarder.give_up(core.now));
         self.end_roll_calls();
         self.retry_parked();
-        if self.now >= self.next_sweep {
-            self.next_sweep = self.now + self.node.settings.heartbeat;
+        if self.timers.sweep.fire(self.now) {
             self.time_out_unacked();
-            self.time_out_readers();
-            self.fail_waiting_reads(self.now, Error::TimedOut);
+            let error = if self.seen.standing.primary.is_some() { Error::TimedOut } else { Error::NoPrimary };
+            self.release(|core| core.barrier.refuse_late(core.now, error));
+            self.release(|core| core.waiting_reads.refuse_late(core.now, Error::TimedOut));
         }
     }
 
@@ -291,8 +272,8 @@ impl Core {
         if standing.primary != self.seen.standing.primary {
             self.seen.primary_changed = self.now;
             self.settle_ended_epoch();
-            self.restart_barrier();
-            self.doubt_forwards(self.node.settings.heartbeat * 2, |_| true);
+            self.release(|core| core.barrier.restart());
+            self.forwarder.doubt(self.now + self.node.settings.heartbeat * 2, |_| true);
         }
         self.seen.standing = standing;
         if let Some(epoch) = &self.seen.standing.epoch {
@@ -315,26 +296,40 @@ impl Core {
     fn advance_frontier(&mut self) {
         let has_raised_bound = std::mem::take(&mut self.out.has_raised_bound);
         let Some(epoch) = &self.seen.standing.epoch else { return };
-        self.owes_notice |= has_raised_bound && self.node.advance_frontier(epoch, &mut self.out);
-        if self.owes_notice && self.now >= self.next_notice && !self.seen.peers.is_empty() {
-            (self.owes_notice, self.next_notice) = (false, self.now + NOTICE_INTERVAL);
+        let has_moved = has_raised_bound && self.node.advance_frontier(epoch, &mut self.out);
+        if !self.seen.peers.is_empty() && self.timers.fire_notice(self.now, has_moved) {
             let notice = epoch.notice();
             self.seen.peers.iter().for_each(|peer| self.out.send(*peer, Note::Frontier(notice.clone())));
         }
-        self.shards.iter_mut().for_each(|shard| shard.note_frontier(self.group_time));
+        self.shards.iter_mut().for_each(|shard| shard.note_frontier(self.timers.group_time));
     }
 
     fn release_waiting(&mut self, is_tick: bool) {
         let exposed = self.node.exposed.load();
         let has_moved = std::mem::replace(&mut self.seen.exposed, exposed) != exposed;
         self.release_acks();
-        self.release_held(exposed);
-        self.release_exposed_readers(exposed);
-        if has_moved || is_tick {
-            self.release_waiting_reads();
+        self.release_forwarded(exposed);
+        self.serve_exposed_readers(exposed);
+        if let Some(served) = self.node.served().filter(|_| has_moved || is_tick) {
+            self.release(|core| core.waiting_reads.release_through(served.revision));
         }
         if is_tick {
             self.release_lingering();
+        }
+    }
+
+    fn release_forwarded(&mut self, exposed: Position) {
+        let now = if self.seen.standing.draining.is_some() { Moment::NEVER } else { self.now };
+        while let Some((origin, outcome)) = self.forwarder.take_outcome(exposed, now) {
+            self.respond(origin, outcome);
+        }
+    }
+
+    fn ask_for_confirmation(&mut self) {
+        let Some(primary) = self.seen.standing.primary else { return };
+        match self.seen.standing.epoch {
+            Some(_) => self.barrier.ask_quorum(&mut self.shards[0], primary.term),
+            None => self.barrier.ask_primary(self.now, primary.member, &mut self.out),
         }
     }
 

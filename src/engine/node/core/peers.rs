@@ -1,10 +1,11 @@
 //! Takes each peer message to the core, shard or coordinator that it concerns.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering::Acquire;
 
 use super::Core;
 use super::barrier::Reader;
-use crate::api::MemberId;
+use super::forward::Addressed;
+use crate::api::{MemberId, Term};
 use crate::engine::node::PeerMessage;
 use crate::engine::node::mail::{COORDINATOR_CORE, CoordinatorEvent, Mail};
 use crate::engine::node::message::{Body, Note};
@@ -33,15 +34,15 @@ impl Core {
     /// A connection to or from the peer has closed.
     pub fn handle_peer_lost(&mut self, now: Moment, peer: MemberId) {
         self.set_time(now);
-        self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(self.group_time, peer));
-        self.doubt_forwards(Duration::ZERO, |member| member == peer);
+        self.shards.iter_mut().for_each(|shard| shard.handle_unreachable(self.timers.group_time, peer));
+        self.forwarder.doubt(self.now, |member| member == peer);
         self.node.tell_coordinator(CoordinatorEvent::PeerLost(peer), &mut self.out);
     }
 
     /// The peer has just read part of a message from this core's connection for data, and is waiting for the rest.
     pub fn handle_link_moved(&mut self, now: Moment, peer: MemberId) {
         self.set_time(now);
-        self.shards.iter_mut().for_each(|shard| shard.handle_link_moved(self.group_time, peer));
+        self.shards.iter_mut().for_each(|shard| shard.handle_link_moved(self.timers.group_time, peer));
     }
 
     pub(super) fn send_or_handle(&mut self, to: MemberId, note: Note) {
@@ -70,17 +71,31 @@ impl Core {
         })
     }
 
+    fn part_in(&self, term: Term) -> Addressed {
+        let first_term_led = self.node.first_term_led.load(Acquire);
+        match &self.seen.standing.epoch {
+            _ if first_term_led == 0 || term.0 < first_term_led => Addressed::Forgotten,
+            Some(epoch) if epoch.term == term => Addressed::Leading,
+            _ => Addressed::Ended,
+        }
+    }
+
     fn dispatch(&mut self, from: MemberId, body: Body) {
         let core_count = self.node.cores.len();
         let note = match body {
             Body::Raft(shard, message) => {
-                return self.shards[shard.index() / core_count].handle_raft(self.group_time, from, message);
+                return self.shards[shard.index() / core_count].handle_raft(self.timers.group_time, from, message);
             }
             Body::Note(note) => note,
         };
         match note {
             Note::Snapshot { shard, part } => {
-                self.shards[shard.index() / core_count].handle_snapshot(self.group_time, from, part, &mut self.out);
+                self.shards[shard.index() / core_count].handle_snapshot(
+                    self.timers.group_time,
+                    from,
+                    part,
+                    &mut self.out,
+                );
             }
             Note::Frontier(notice) => self.node.take_notice(notice, &mut self.out),
             Note::AskFrontier { sender, number } => {
@@ -91,11 +106,23 @@ impl Core {
             }
             Note::Forward { sender, term, calls } => {
                 self.refresh_standing();
-                self.handle_forward(from, sender, term, calls);
+                let admitted = self.answering.admit((from, sender), self.part_in(term), calls);
+                self.take_calls(admitted);
             }
             Note::ConfirmedFrontier { sender, .. } | Note::Answers { sender, .. } if sender != self.sender => {}
-            Note::ConfirmedFrontier { number, notice, .. } => self.handle_confirmed_frontier(number, notice),
-            Note::Answers { answers, notice, .. } => self.handle_answers(answers, notice),
+            Note::ConfirmedFrontier { number, notice, .. } => {
+                // On the primary the barrier's numbers are rounds, which no peer's answer may release.
+                if self.seen.standing.epoch.is_none() {
+                    self.barrier.handle_answer(number, notice.frontier);
+                }
+                self.node.take_notice(notice, &mut self.out);
+            }
+            Note::Answers { answers, notice, .. } => {
+                let frontier = notice.as_ref().map(|notice| notice.frontier).unwrap_or_default();
+                notice.into_iter().for_each(|notice| self.node.take_notice(notice, &mut self.out));
+                let until = self.now + self.node.settings.election_timeout;
+                self.release(|core| core.forwarder.handle_answers(answers, frontier, until));
+            }
             Note::AskHash(revision) => self.hash_for(from, revision),
             note => {
                 let coordinator = self.coordinator.as_mut().expect("the other notes go to the coordinator's core");

@@ -1,13 +1,17 @@
 //! Before a request that makes the cluster depend on certain members, the primary asks them whether they are there.
 //! A member's last sign of life says nothing of a death a moment ago, so only answers to a later round count.
 
-use super::Core;
-use super::calls::OpenCall;
+use super::open_call::{Next, OpenCall, Released};
 use crate::api::{Error, MemberId, MemberRequest, Request, Term};
+use crate::engine::auth::AuthState;
+use crate::engine::node::{Node, Shard};
 use crate::engine::raft::RoundId;
 use crate::engine::types::{Configuration, Moment};
 
-pub(super) struct RollCall {
+#[derive(Default)]
+pub(super) struct RollCalls(Vec<RollCall>);
+
+struct RollCall {
     pending: OpenCall,
     term: Term,
     round: RoundId,
@@ -40,33 +44,34 @@ fn check_presence(
     if 2 * present > voters.len() || voters.is_empty() { Ok(()) } else { Err(Error::Unhealthy) }
 }
 
-impl Core {
-    pub(super) fn begin_roll_call(&mut self, pending: OpenCall) {
-        let term = self.seen.standing.epoch.as_ref().expect("only the primary calls the roll").term;
-        let until = pending.deadline.min(self.now + self.node.settings.election_timeout * 2);
-        match self.shards[0].request_confirmation(term) {
-            Some(round) => self.roll_calls.push(RollCall { pending, term, round, until }),
-            None => self.park(pending),
-        }
+impl RollCalls {
+    /// Releases the call at once if the group can start no round in `term`.
+    pub fn begin(&mut self, pending: OpenCall, group: &mut Shard, term: Term, until: Moment) -> Released {
+        let Some(round) = group.request_confirmation(term) else { return vec![(pending, Next::Park)] };
+        self.0.push(RollCall { until: until.min(pending.deadline), pending, term, round });
+        Released::new()
     }
 
-    pub(super) fn end_roll_calls(&mut self) {
-        for roll in std::mem::take(&mut self.roll_calls) {
-            let standing = &self.seen.standing;
-            if standing.draining.is_some() || standing.epoch.as_ref().is_none_or(|epoch| epoch.term != roll.term) {
-                self.park(roll.pending);
-                continue;
-            }
-            let (group, call) = (self.shards[0].raft(), &roll.pending.call);
+    /// Releases the calls whose members have answered, or have had their time. `led` is the epoch that this node
+    /// evaluates in.
+    pub fn end(&mut self, now: Moment, led: Option<Term>, shard: &Shard, node: &Node, auth: &AuthState) -> Released {
+        let mut released = Released::new();
+        for roll in std::mem::take(&mut self.0) {
+            let (group, call) = (shard.raft(), &roll.pending.call);
             let is_present = |member| group.term() == roll.term && group.has_answered(member, roll.round);
-            match check_presence(&call.request, group.configuration(), is_present) {
-                Ok(()) => self.evaluate_alone(roll.pending),
-                Err(_) if self.now < roll.until => self.roll_calls.push(roll),
-                Err(error) => {
-                    let verdict = self.seen.policy.auth.authorize_root(&call.caller, self.node.host.unix_seconds());
-                    self.respond(roll.pending.origin, verdict.and(Err(error)));
+            let next = match check_presence(&call.request, group.configuration(), is_present) {
+                _ if led != Some(roll.term) => Next::Park,
+                Ok(()) => Next::Evaluate,
+                Err(_) if now < roll.until => {
+                    self.0.push(roll);
+                    continue;
                 }
-            }
+                Err(error) => {
+                    Next::Refuse(auth.authorize_root(&call.caller, node.host.unix_seconds()).err().unwrap_or(error))
+                }
+            };
+            released.push((roll.pending, next));
         }
+        released
     }
 }

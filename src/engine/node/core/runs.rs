@@ -1,7 +1,7 @@
 //! Gathers calls that name single keys into runs, each of which borrows its shards once.
 
 use super::Core;
-use super::calls::{OpenCall, Origin};
+use super::open_call::{OpenCall, Origin};
 use crate::api::{Error, Header, Op, Reply, Request, Response};
 use crate::engine::mvcc::{self, Lent};
 use crate::engine::node::evaluate::evaluate_run;

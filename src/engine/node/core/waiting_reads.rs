@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Core;
-use super::calls::OpenCall;
+use super::open_call::{Next, OpenCall, Released};
 use crate::api::{Error, Revision};
 use crate::engine::types::Moment;
 
@@ -18,23 +17,17 @@ impl WaitingReads {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-}
 
-impl Core {
-    pub(super) fn release_waiting_reads(&mut self) {
-        let Some(served) = self.node.served().filter(|_| !self.waiting_reads.is_empty()) else { return };
-        let later = self.waiting_reads.0.split_off(&served.revision.next());
-        let due = std::mem::replace(&mut self.waiting_reads.0, later);
-        due.into_values().flatten().for_each(|pending| self.route(pending));
+    pub fn release_through(&mut self, served: Revision) -> Released {
+        let due = self.0.extract_if(..=served, |_, _| true);
+        due.flat_map(|(_, reads)| reads).map(|pending| (pending, Next::Route)).collect()
     }
 
-    /// Fails the reads whose deadline is at or before `moment`.
-    pub(super) fn fail_waiting_reads(&mut self, moment: Moment, error: Error) {
-        let mut late = Vec::new();
-        self.waiting_reads.0.retain(|_, reads| {
-            late.extend(reads.extract_if(.., |pending| pending.deadline <= moment));
-            !reads.is_empty()
-        });
-        late.into_iter().for_each(|pending| self.respond(pending.origin, Err(error)));
+    /// Refuses the reads whose deadline is at or before `moment`.
+    pub fn refuse_late(&mut self, moment: Moment, error: Error) -> Released {
+        let late = self.0.values_mut().flat_map(|reads| reads.extract_if(.., |pending| pending.deadline <= moment));
+        let released = late.map(|pending| (pending, Next::Refuse(error))).collect();
+        self.0.retain(|_, reads| !reads.is_empty());
+        released
     }
 }
