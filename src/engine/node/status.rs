@@ -31,7 +31,7 @@ impl Counter {
 pub struct Counters {
     pub primary_changes: Counter,
     pub campaigns: Counter,
-    /// Campaigns that won only some groups and passed the turn to a peer.
+    /// Campaigns that won only some groups and deferred to a peer.
     pub campaigns_passed_on: Counter,
     pub handovers: Counter,
     pub resignations: Counter,

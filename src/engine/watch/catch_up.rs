@@ -11,7 +11,7 @@ use crate::api::{Event, Revision};
 use crate::engine::account::Class;
 use crate::engine::mvcc::Replica;
 
-/// What a turn costs on each shard, however few changes it reads.
+/// What a step costs on each shard, however few changes it reads.
 const WORK_PER_SHARD: usize = 8;
 
 /// How many watches that the server has ended a stream remembers, to answer their cancels.
@@ -27,7 +27,7 @@ impl Hub {
         })
     }
 
-    /// Gives the stream a turn if it can use one. One that has no room is scheduled when its client takes something.
+    /// Gives the stream a step if it can use one. One that has no room is scheduled when its client takes something.
     pub(super) fn schedule(&mut self, id: StreamId) {
         if self.can_work(id) && !std::mem::replace(&mut self.streams[id.0].scheduled, true) {
             self.scheduled.push_back(id);

@@ -6,13 +6,13 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use itertools::Itertools;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::semaphore::{Permit, Semaphore};
 use crate::config::{Address, Place, resolve};
 
 /// The kernel lowers it to `net.core.somaxconn`.
@@ -125,26 +125,26 @@ fn bind_one(target: &Target) -> io::Result<Socket> {
 }
 
 impl Listener {
-    /// Gives `take` each connection that `room` has a seat for, and whether it is TLS. It closes the rest at once.
+    /// Gives `take` each connection that `open` has a permit for, and whether it is TLS. It closes the rest at once.
     pub fn accept_forever(
         self,
-        room: Arc<Room>,
-        take: impl Fn(TcpStream, bool, Seat) + Send + Sync + 'static,
+        open: Arc<Semaphore>,
+        take: impl Fn(TcpStream, bool, Permit) + Send + Sync + 'static,
     ) -> io::Result<()> {
-        let (take, silent) = (Arc::new(take), Room::new("silent", SILENT_CONNECTIONS_MAX));
+        let (take, silent) = (Arc::new(take), Semaphore::new("silent", SILENT_CONNECTIONS_MAX));
         let accept = move || {
             loop {
-                match (self.socket.accept(), room.seat()) {
-                    (Ok((socket, _)), Some(seat)) if self.is_tls && self.is_plain => {
+                match (self.socket.accept(), open.try_acquire()) {
+                    (Ok((socket, _)), Some(permit)) if self.is_tls && self.is_plain => {
                         let take = take.clone();
-                        tell_apart(socket.into(), &silent, move |socket, is_tls| take(socket, is_tls, seat));
+                        tell_apart(socket.into(), &silent, move |socket, is_tls| take(socket, is_tls, permit));
                     }
-                    (Ok((socket, _)), Some(seat)) => take(socket.into(), self.is_tls, seat),
+                    (Ok((socket, _)), Some(permit)) => take(socket.into(), self.is_tls, permit),
                     (Ok(_), None) => {
-                        tracing::warn!(kind = room.kind, limit = room.seats, "refused a connection: too many are open");
+                        tracing::warn!(kind = open.kind, limit = open.limit, "refused a connection: too many are open");
                     }
                     (Err(error), _) => {
-                        tracing::warn!(kind = room.kind, %error, "can't accept a connection");
+                        tracing::warn!(kind = open.kind, %error, "can't accept a connection");
                         std::thread::sleep(PAUSE_AFTER_ERROR);
                     }
                 }
@@ -155,49 +155,19 @@ impl Listener {
 }
 
 /// Gives `take` the connection once its first byte has shown whether it is TLS.
-fn tell_apart(socket: TcpStream, silent: &Arc<Room>, take: impl FnOnce(TcpStream, bool) + Send + 'static) {
-    let Some(seat) = silent.seat() else {
-        return tracing::warn!(limit = silent.seats, "refused a connection: too many have yet to send a byte");
+fn tell_apart(socket: TcpStream, silent: &Arc<Semaphore>, take: impl FnOnce(TcpStream, bool) + Send + 'static) {
+    let Some(permit) = silent.try_acquire() else {
+        return tracing::warn!(limit = silent.limit, "refused a connection: too many have yet to send a byte");
     };
     let wait = move || {
         let mut first = [0];
         if let Ok(1) = socket.set_read_timeout(Some(FIRST_BYTE_TIMEOUT)).and_then(|()| socket.peek(&mut first)) {
             take(socket, first == [TLS_HANDSHAKE_RECORD]);
         }
-        drop(seat);
+        drop(permit);
     };
     if let Err(error) = std::thread::Builder::new().name("first-byte".into()).spawn(wait) {
         tracing::warn!(%error, "can't start a thread for a new connection");
-    }
-}
-
-/// Counts what is open, up to a limit.
-pub struct Room {
-    kind: &'static str,
-    seats: usize,
-    taken: AtomicUsize,
-}
-
-impl Room {
-    pub fn new(kind: &'static str, seats: usize) -> Arc<Self> {
-        Arc::new(Self { kind, seats, taken: AtomicUsize::new(0) })
-    }
-
-    pub fn seat(self: &Arc<Self>) -> Option<Seat> {
-        let take_one = |taken| (taken < self.seats).then_some(taken + 1);
-        self.taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).ok().map(|_| Seat(self.clone()))
-    }
-
-    pub fn taken(&self) -> usize {
-        self.taken.load(Ordering::Relaxed)
-    }
-}
-
-pub struct Seat(Arc<Room>);
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.0.taken.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::Gate;
 use super::handshake::{Answer, Hello, Vacancy, Wire};
 use crate::api::MemberId;
-use crate::runtime::net::listen::Seat;
+use crate::runtime::net::semaphore::Permit;
 use crate::runtime::net::tls::Tls;
 use crate::runtime::process::clock::random_bytes;
 
@@ -43,16 +43,16 @@ impl Door {
         self.gate.get_or_init(|| gate);
     }
 
-    pub fn accept(self: &Arc<Self>, socket: TcpStream, is_tls: bool, seat: Seat) {
+    pub fn accept(self: &Arc<Self>, socket: TcpStream, is_tls: bool, permit: Permit) {
         if let Some(gate) = self.gate.get() {
-            return gate.accept(socket, is_tls, seat);
+            return gate.accept(socket, is_tls, permit);
         }
         let door = self.clone();
         let answer = move || {
             if let Err(error) = door.answer(socket, is_tls) {
                 tracing::debug!(error = format!("{error:#}"), "refused a peer connection");
             }
-            drop(seat);
+            drop(permit);
         };
         if let Err(error) = std::thread::Builder::new().name("handshake".into()).spawn(answer) {
             tracing::warn!(%error, "can't start a thread for a peer's handshake");

@@ -19,7 +19,7 @@ use crate::engine::meta::Format;
 use crate::engine::node::{Lane, Node};
 use crate::runtime::disk::data_dir::{DataDir, DirectoryId, FormatMark, MemberIdentity};
 use crate::runtime::disk::set_aside::Condemned;
-use crate::runtime::net::listen::{Room, Seat};
+use crate::runtime::net::semaphore::{Permit, Semaphore};
 use crate::runtime::net::tls::{Certificate, Tls};
 use crate::runtime::process::mail::{Letter, Mail, Report};
 
@@ -40,7 +40,7 @@ pub struct Gate {
     book: Mutex<Book>,
     /// The same holds for this, which is taken after the book.
     format_mark: Mutex<FormatMark>,
-    handshakes: Arc<Room>,
+    handshakes: Arc<Semaphore>,
     /// The connections that are asked for. A peer is in here exactly while a thread dials it.
     orders: Mutex<HashMap<MemberId, Vec<(usize, Lane)>>>,
     /// Why each peer last could not be reached, so that the log tells only of changes.
@@ -66,7 +66,7 @@ impl Gate {
             checks_address,
             book: Mutex::new(directory.book()?),
             format_mark: Mutex::new(directory.format_mark()?),
-            handshakes: Room::new("peer handshake", HANDSHAKES_MAX),
+            handshakes: Semaphore::new("peer handshake", HANDSHAKES_MAX),
             orders: Mutex::default(),
             troubles: Mutex::default(),
         };
@@ -217,24 +217,24 @@ impl Gate {
     }
 
     /// Runs the handshake on a thread of its own, then gives the connection to a core.
-    pub fn accept(self: &Arc<Self>, socket: TcpStream, is_tls: bool, seat: Seat) {
+    pub fn accept(self: &Arc<Self>, socket: TcpStream, is_tls: bool, permit: Permit) {
         let remote = socket.peer_addr().ok().map(|address| tracing::field::display(address.ip().to_canonical()));
-        let Some(turn) = self.handshakes.seat() else {
+        let Some(handshake) = self.handshakes.try_acquire() else {
             return tracing::warn!(remote, "refused a peer connection: too many handshakes are under way");
         };
         let gate = self.clone();
         let greet = move || {
-            if let Err(error) = gate.greet(socket, gate.tls.as_deref().filter(|_| is_tls), seat) {
+            if let Err(error) = gate.greet(socket, gate.tls.as_deref().filter(|_| is_tls), permit) {
                 tracing::warn!(remote, error = format!("{error:#}"), "refused a peer connection");
             }
-            drop(turn);
+            drop(handshake);
         };
         if let Err(error) = std::thread::Builder::new().name("handshake".into()).spawn(greet) {
             tracing::warn!(%error, "can't start a thread for a peer's handshake");
         }
     }
 
-    fn greet(&self, socket: TcpStream, tls: Option<&Tls>, seat: Seat) -> anyhow::Result<()> {
+    fn greet(&self, socket: TcpStream, tls: Option<&Tls>, permit: Permit) -> anyhow::Result<()> {
         let mut wire = Wire::accept(socket, tls)?;
         let hello = wire.hear().map_err(|error| Refusal::Unreadable(format!("{error:#}")));
         let hello = hello.and_then(|hello| match self.check_certificate(&wire, tls, &hello) {
@@ -260,7 +260,7 @@ impl Gate {
                         })?;
                         self.mail.send(
                             core % self.mail.core_count(),
-                            Letter::Accepted { peer: from.member(), wire: Box::new(wire), seat },
+                            Letter::Accepted { peer: from.member(), wire: Box::new(wire), permit },
                         );
                         return Ok(());
                     }

@@ -20,7 +20,7 @@ const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const REVOCATION_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientConnection, client_cert_auth: bool) {
-    let ClientConnection { arrival, tls, is_for_pages_only, seats } = connection;
+    let ClientConnection { arrival, tls, is_for_pages_only, permits } = connection;
     let (remote, socket, session, binding) = match arrival {
         Arrival::Accepted(socket) => (socket.peer_addr().ok(), Socket::new(socket), None, None),
         Arrival::Moved(socket, session, binding) => (None, Socket::attach(socket), session, Some(binding)),
@@ -51,7 +51,7 @@ pub async fn serve_client(service: Rc<Service>, mail: Mail, connection: ClientCo
             if let Some((stream, binding)) = moving {
                 let (socket, session) = take_apart(stream);
                 let arrival = Arrival::Moved(socket.detach(), session, binding);
-                mail.send(binding.core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, seats }));
+                mail.send(binding.core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, permits }));
             }
         }
         Err(error) => tracing::warn!(remote, error = format!("{error:#}"), "refused a client's TLS handshake"),

@@ -141,9 +141,9 @@ async fn read_letters(
             Letter::Client(connection) => {
                 service.spawn(serve_client(service.clone(), mail.clone(), connection, client_cert_auth))
             }
-            Letter::Accepted { peer, wire, seat } => {
+            Letter::Accepted { peer, wire, permit } => {
                 let receiving = links.clone().receive(peer, *wire);
-                glommio::spawn_local(async move { (receiving.await, seat) }).detach();
+                glommio::spawn_local(async move { (receiving.await, permit) }).detach();
             }
             Letter::Dialed { peer, lane, wire } => links.handle_dialed(peer, lane, wire.map(|wire| *wire)),
             Letter::Peers(peers) => links.set_peers(peers),

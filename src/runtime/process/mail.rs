@@ -10,14 +10,14 @@ use glommio::net::AcceptedTcpStream;
 use crate::api::{Member, MemberId};
 use crate::engine::node::Lane;
 use crate::protocol::Binding;
-use crate::runtime::net::listen::Seat;
+use crate::runtime::net::semaphore::Permit;
 use crate::runtime::net::tls::Tls;
 use crate::runtime::peer::Wire;
 
 /// To a core.
 pub enum Letter {
     Client(ClientConnection),
-    Accepted { peer: MemberId, wire: Box<Wire>, seat: Seat },
+    Accepted { peer: MemberId, wire: Box<Wire>, permit: Permit },
     Dialed { peer: MemberId, lane: Lane, wire: Option<Box<Wire>> },
     Peers(Vec<MemberId>),
     Stop,
@@ -28,7 +28,7 @@ pub struct ClientConnection {
     pub tls: Option<Arc<Tls>>,
     pub is_for_pages_only: bool,
     /// Among the node's connections, and among its core's.
-    pub seats: [Seat; 2],
+    pub permits: [Permit; 2],
 }
 
 pub enum Arrival {

@@ -22,7 +22,8 @@ use crate::metrics::Families;
 use crate::runtime::disk::data_dir::DataDir;
 use crate::runtime::disk::wal_dir::WalDir;
 use crate::runtime::net::descriptors::Descriptors;
-use crate::runtime::net::listen::{self, Listener, Room};
+use crate::runtime::net::listen::{self, Listener};
+use crate::runtime::net::semaphore::Semaphore;
 use crate::runtime::net::socket;
 use crate::runtime::net::tls::{CLIENT_PROTOCOLS, METRICS_PROTOCOLS, Tls};
 use crate::runtime::peer::{Door, Gate};
@@ -162,37 +163,37 @@ impl Listeners {
 
     /// Does nothing the second time.
     fn accept_peers(&mut self, door: &Arc<Door>, descriptors: Descriptors) -> anyhow::Result<()> {
-        let room = Room::new("peer", descriptors.peers);
+        let open = Semaphore::new("peer", descriptors.peers);
         for listener in self.peers.drain(..) {
             let door = door.clone();
-            listener.accept_forever(room.clone(), move |socket, is_tls, seat| door.accept(socket, is_tls, seat))?;
+            listener.accept_forever(open.clone(), move |socket, is_tls, permit| door.accept(socket, is_tls, permit))?;
         }
         Ok(())
     }
 
     fn accept(self, fleet: &Fleet, descriptors: Descriptors, tls: [Option<Arc<Tls>>; 2]) -> anyhow::Result<()> {
         let [client_tls, metrics_tls] = tls;
-        let cores: Arc<[_]> = (0..fleet.mail.core_count()).map(|_| Room::new("core", usize::MAX)).collect();
-        // Probes have seats of their own, so that a node that is full of clients is not taken for dead.
-        let clients = (self.clients, Room::new("client", descriptors.clients), client_tls, false);
-        for (listeners, room, tls, is_for_pages_only) in
-            [clients, (self.metrics, Room::new("metrics", descriptors.metrics), metrics_tls, true)]
+        let cores: Arc<[_]> = (0..fleet.mail.core_count()).map(|_| Semaphore::new("core", usize::MAX)).collect();
+        // Probes have permits of their own, so that a node that is full of clients is not taken for dead.
+        let clients = (self.clients, Semaphore::new("client", descriptors.clients), client_tls, false);
+        for (listeners, open, tls, is_for_pages_only) in
+            [clients, (self.metrics, Semaphore::new("metrics", descriptors.metrics), metrics_tls, true)]
         {
             for listener in listeners {
                 let (mail, cores, tls) = (fleet.mail.clone(), cores.clone(), tls.clone().filter(|_| listener.is_tls));
                 assert_eq!(tls.is_some(), listener.is_tls, "the configuration has TLS for every https listener");
-                let give_to_emptiest_core = move |socket, is_tls, seat| {
+                let give_to_emptiest_core = move |socket, is_tls, permit| {
                     let tls = tls.clone().filter(|_| is_tls);
-                    let core = cores.iter().position_min_by_key(|room| room.taken()).expect("there is a core");
-                    if let (Ok(()), Some(core_seat)) =
-                        (socket::configure_for_client(&socket, CLIENT_PATIENCE), cores[core].seat())
+                    let core = cores.iter().position_min_by_key(|open| open.taken()).expect("there is a core");
+                    if let (Ok(()), Some(core_permit)) =
+                        (socket::configure_for_client(&socket, CLIENT_PATIENCE), cores[core].try_acquire())
                     {
-                        let seats = [seat, core_seat];
+                        let permits = [permit, core_permit];
                         let arrival = Arrival::Accepted(socket);
-                        mail.send(core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, seats }));
+                        mail.send(core, Letter::Client(ClientConnection { arrival, tls, is_for_pages_only, permits }));
                     }
                 };
-                listener.accept_forever(room.clone(), give_to_emptiest_core).context("can't start a thread")?;
+                listener.accept_forever(open.clone(), give_to_emptiest_core).context("can't start a thread")?;
             }
         }
         Ok(())

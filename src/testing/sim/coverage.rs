@@ -18,7 +18,7 @@ macro_rules! paths {
 
 paths! {
     Campaign: "a node campaigned",
-    CampaignPassedOn: "a node won some groups and passed the turn to a peer",
+    CampaignPassedOn: "a node won some groups and deferred to a peer",
     Resignation: "a node that could make no progress resigned",
     Handover: "a primary handed over",
     Undo: "an ended epoch's records were undone in a shard",

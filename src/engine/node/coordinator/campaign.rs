@@ -1,4 +1,4 @@
-//! Wins every group in one term and opens an epoch, or passes the turn to a peer that can.
+//! Wins every group in one term and opens an epoch, or defers to a peer that can.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -79,13 +79,13 @@ impl Coordinator {
         } else if leads_all {
             self.advance_begin(now, campaign, out);
         } else if is_decided && now - campaign.started >= self.backed_off(settings.heartbeat / 10) {
-            self.pass_turn(now, term, out);
+            self.defer_to_peer(now, term, out);
         }
     }
 
     /// No node can win every group while each of two has a longer log in some. Once a peer has all that this node
     /// leads, it is no worse placed in any group.
-    fn pass_turn(&mut self, now: Moment, term: Term, out: &mut Outbox) {
+    fn defer_to_peer(&mut self, now: Moment, term: Term, out: &mut Outbox) {
         let (led, lost): (Vec<&Report>, Vec<&Report>) = self.reports.iter().partition(|report| report.leads_in(term));
         let mut successors: Vec<MemberId> = lost.iter().filter_map(|report| report.refused_by).collect();
         if successors.is_empty() {

@@ -49,7 +49,7 @@ impl Coordinator {
         let successor = successor.or_else(|| self.best_successor()).filter(|successor| *successor != self.own());
         let (Stage::Reigning(reign), Some(successor)) = (&mut self.stage, successor) else { return };
         reign.epoch.set_paused(true);
-        // A turn that began before the pause has ended once its slots can be borrowed.
+        // An evaluation that began before the pause has ended once its shards can be borrowed.
         drop(self.node.borrow(self.node.all_shards()));
         reign.handover = Some((successor, now + self.node.settings.election_timeout * 2));
     }

@@ -25,7 +25,7 @@ pub async fn campaign(session: Session, message: Bytes) -> Result<Chunk, Status>
     if earlier.is_some_and(|earlier| earlier.value() != value) {
         transact(&queue.session, place.announce(value)).await?;
     }
-    let won = queue.wait_for_turn(&place).await?.ok_or(NOT_LEADER)?;
+    let won = queue.wait_until_first(&place).await?.ok_or(NOT_LEADER)?;
     let leader = proto::LeaderKey { name, key: place.key, rev: place.created.0, lease: place.lease.0 };
     Ok(Chunk::small(&proto::CampaignResponse { header: header(won), leader: Some(leader) }))
 }

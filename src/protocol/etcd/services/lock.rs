@@ -16,7 +16,7 @@ pub async fn lock(session: Session, message: Bytes) -> Result<Chunk, Status> {
     let mut queue = Queue::new(session, &name);
     let (place, _) = queue.join(LeaseId(lease), Bytes::new()).await?;
     queue.session.hold_token();
-    let won = queue.wait_for_turn(&place).await?.ok_or(Status::fixed(Code::Unknown, "mutex: session is expired"))?;
+    let won = queue.wait_until_first(&place).await?.ok_or(Status::fixed(Code::Unknown, "mutex: session is expired"))?;
     Ok(Chunk::small(&proto::LockResponse { header: header(won), key: place.key }))
 }
 

@@ -90,7 +90,7 @@ impl Queue {
 
     /// Waits until `place` is the oldest, or gives `None` as soon as its key is gone. One transaction sees both that
     /// the key lives and that none is older, so a contender whose lease died is never told that it won.
-    pub async fn wait_for_turn(&self, place: &Place) -> Result<Option<Header>, Status> {
+    pub async fn wait_until_first(&self, place: &Place) -> Result<Option<Header>, Status> {
         let mut departure = Departure { session: &self.session, place: None };
         loop {
             let older = self.keys.ahead_of(place.created);
