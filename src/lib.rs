@@ -3,6 +3,8 @@
 //! With no feature this crate is the client library. `engine` adds the state machines, `testing` their simulator, and
 //! `server` the protocols, the runtime and the command line. Each group imports only from those listed before it.
 
+mod prefetch;
+
 pub mod api;
 pub mod client;
 pub mod wire;

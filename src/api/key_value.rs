@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use triomphe::{Arc, ThinArc};
+use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
 
 use super::{LeaseId, Revision};
+use crate::prefetch::prefetch_bytes;
 
 wire_types! {
     /// What the store knows of a version besides its bytes. A deletion has only `mod_revision`.
@@ -37,6 +38,9 @@ struct Head {
     sub_revision_and_flags: u32,
 }
 
+/// The count of references, the head and the length.
+const FIXED_BYTES: usize = 2 * size_of::<usize>() + size_of::<Head>();
+
 /// A key, its value and its [`Stamp`], in one shared allocation: the indexes, responses and events all hold the
 /// same one, so a read copies nothing until it is encoded.
 ///
@@ -63,20 +67,30 @@ impl KeyValue {
         let flags = if lease == LeaseId::NONE { form } else { form | LEASED };
         let key_length = u32::try_from(key.len()).expect("a key fits in a request");
         let head = Head { mod_revision, key_length, sub_revision_and_flags: sub_revision << FLAG_BITS | flags };
-        let length = key.len() + value.len() + head.numbers_bytes();
-        let mut shared = ThinArc::from_header_and_iter(head, std::iter::repeat_n(0, length));
-        shared.with_arc_mut(|arc| {
-            let bytes = Arc::get_mut(arc).expect("it is not shared yet").slice_mut();
-            let (numbers, rest) = bytes.split_at_mut(head.numbers_bytes());
-            let (key_bytes, value_bytes) = rest.split_at_mut(key.len());
-            key_bytes.copy_from_slice(key);
-            value_bytes.copy_from_slice(value);
-            let stored = [lease.0, first, create_revision.0].into_iter().skip(usize::from(!head.is_leased()));
-            for (bytes, number) in numbers.as_chunks_mut().0.iter_mut().zip(stored) {
-                *bytes = number.to_ne_bytes();
-            }
-        });
-        Self(shared)
+        let stored = [lease.0, first, create_revision.0].map(i64::to_ne_bytes);
+        let numbers = &stored[usize::from(!head.is_leased())..].as_flattened()[..head.numbers_bytes()];
+        Self::from_parts(head, [numbers, key, value])
+    }
+
+    /// The safe ways to make one either write every byte twice, or write them one at a time in a debug build.
+    #[expect(unsafe_code)]
+    #[inline]
+    fn from_parts(head: Head, [numbers, key, value]: [&[u8]; 3]) -> Self {
+        let length = numbers.len() + key.len() + value.len();
+        let mut unwritten = UniqueArc::from_header_and_uninit_slice(HeaderWithLength::new(head, length), length);
+        let (for_numbers, rest) = unwritten.slice.split_at_mut(numbers.len());
+        let (for_key, for_value) = rest.split_at_mut(key.len());
+        for_numbers.write_copy_of_slice(numbers);
+        for_key.write_copy_of_slice(key);
+        for_value.write_copy_of_slice(value);
+        // SAFETY: the three pieces are the whole slice, and a copy into one fills it or panics.
+        Self(Arc::into_thin(unsafe { unwritten.assume_init_slice_with_header() }.shareable()))
+    }
+
+    /// Starts loading the stamp, and about `content_bytes` of the key and the value after it.
+    #[inline]
+    pub fn prefetch(&self, content_bytes: usize) {
+        prefetch_bytes(self.0.heap_ptr(), FIXED_BYTES + size_of::<i64>() + content_bytes);
     }
 
     #[inline]
@@ -158,7 +172,7 @@ impl KeyValue {
     /// The memory that the version takes, rounded up to the allocator's size classes: four to each doubling.
     #[inline]
     pub fn size_bytes(&self) -> u64 {
-        let exact = (2 * size_of::<usize>() + size_of::<Head>() + self.0.slice.len()) as u64;
+        let exact = (FIXED_BYTES + self.0.slice.len()) as u64;
         let step = (exact.next_power_of_two() / 8).clamp(16, 64 << 10);
         (exact + step - 1) & !(step - 1)
     }

@@ -4,18 +4,17 @@
 //! after that revision, an event has its previous value at hand, and discarding history is dropping the oldest changes.
 
 use std::collections::VecDeque;
-use std::hint::black_box;
-use std::ops::BitXor;
 
 use super::Garbage;
 use super::budget::meter;
-use smallvec::SmallVec;
-
-use super::sorted::WARMED_KEYS;
 use crate::api::{KeyValue, Revision};
+use crate::prefetch::prefetch;
 
 /// Changes are kept in pages of this many, so that growing never copies them.
 const PAGE_CHANGES: u64 = 1024;
+
+/// So many leaps may be unfinished, which gives the memory that each needs the time to arrive.
+const SHORT_LEAPS_MAX: usize = 8;
 
 /// Numbers a partition's changes from 1. It means nothing outside the partition.
 pub type Place = u64;
@@ -29,8 +28,8 @@ pub struct Change {
     pub replaced: Option<KeyValue>,
     /// The distance to the key's previous change, or 0.
     back: u32,
-    /// The distance to the key's nearest earlier change of greater [`height`], or 0. These links make a key's
-    /// changes a skip list.
+    /// The distance to an earlier change of the key, or 0. It passes over only changes of lesser [`height`], and once it
+    /// is finished, over all up to the nearest taller one. These links make a key's changes a skip list.
     leap: u32,
 }
 
@@ -54,11 +53,13 @@ pub struct History {
     pages: VecDeque<VecDeque<Change>>,
     start: Place,
     end: Place,
+    /// The places of the changes whose leaps are unfinished.
+    short_leaps: VecDeque<Place>,
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { pages: VecDeque::new(), start: FORGOTTEN + 1, end: FORGOTTEN + 1 }
+        Self { pages: VecDeque::new(), start: FORGOTTEN + 1, end: FORGOTTEN + 1, short_leaps: VecDeque::new() }
     }
 }
 
@@ -91,13 +92,6 @@ impl History {
         self.locate(place).map(|(page, at)| &mut self.pages[page][at])
     }
 
-    /// Starts loading what [`History::push`] will read of the changes at these places.
-    pub fn warm(&self, places: impl Iterator<Item = Place>) {
-        let leap = |place| self.get(place).map_or(FORGOTTEN, |change| follow(place, change.leap));
-        let leaps: SmallVec<[_; WARMED_KEYS]> = places.map(leap).collect();
-        black_box(leaps.into_iter().map(leap).fold(0, BitXor::bitxor));
-    }
-
     pub fn last(&self) -> Option<&Change> {
         self.pages.back()?.back()
     }
@@ -106,20 +100,47 @@ impl History {
     pub fn push(&mut self, kv: KeyValue, replaced: Option<KeyValue>, earlier: Place) -> Place {
         meter::touch();
         let place = self.end;
-        let mut taller = earlier;
-        while let Some(change) = self.get(taller).filter(|_| height(taller) < height(place)) {
-            taller = follow(taller, change.leap);
-        }
-        let distance = |to: Place| {
-            if to < self.start { 0 } else { u32::try_from(place - to).expect("a shard holds under 2^32 changes") }
-        };
-        let change = Change { kv, replaced, back: distance(earlier), leap: distance(taller) };
+        let back = self.distance(place, earlier);
+        let change = Change { kv, replaced, back, leap: back };
         if self.pages.is_empty() || place.is_multiple_of(PAGE_CHANGES) {
             self.pages.push_back(VecDeque::with_capacity(PAGE_CHANGES as usize));
         }
         self.pages.back_mut().expect("a page was just ensured").push_back(change);
         self.end += 1;
+        self.note_leap(place, earlier);
+        while self.short_leaps.len() > SHORT_LEAPS_MAX
+            && let Some(short) = self.short_leaps.pop_front()
+        {
+            self.lengthen_leap(short);
+        }
         place
+    }
+
+    fn distance(&self, from: Place, to: Place) -> u32 {
+        if to < self.start { 0 } else { u32::try_from(from - to).expect("a shard holds under 2^32 changes") }
+    }
+
+    /// The change at `to`, if the one at `from` may leap over it.
+    #[inline]
+    fn lower(&self, from: Place, to: Place) -> Option<&Change> {
+        if height(to) < height(from) { self.get(to) } else { None }
+    }
+
+    #[inline]
+    fn note_leap(&mut self, from: Place, to: Place) {
+        if let Some(lower) = self.lower(from, to) {
+            prefetch(&lower.leap);
+            self.short_leaps.push_back(from);
+        }
+    }
+
+    /// Since it was noted, the change may have been undone or discarded, and another may have taken its place.
+    fn lengthen_leap(&mut self, from: Place) -> Option<()> {
+        let passed = follow(from, self.get(from)?.leap);
+        let to = follow(passed, self.lower(from, passed)?.leap);
+        self.get_mut(from)?.leap = self.distance(from, to);
+        self.note_leap(from, to);
+        Some(())
     }
 
     pub fn pop_newest_if(&mut self, wanted: impl FnOnce(&Change) -> bool) -> Option<(Place, Change)> {
@@ -177,5 +198,32 @@ impl History {
     /// The changes from `place` on.
     pub fn iter_from(&self, place: Place) -> impl Iterator<Item = (Place, &Change)> {
         (place.max(self.start)..).map_while(|place| Some((place, self.get(place)?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Stamp;
+
+    #[test]
+    fn each_finished_leap_ends_at_the_nearest_taller_change_of_its_key() {
+        let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(1));
+        let (kv, mut chains) = (KeyValue::new(b"", b"", Stamp::default()), [const { Vec::new() }; 3]);
+        for _ in 0..5000 {
+            if rng.u8(..4) > 0 {
+                let chain = &mut chains[rng.usize(..3)];
+                chain.push(history.push(kv.clone(), None, chain.last().copied().unwrap_or(FORGOTTEN)));
+            } else if let Some((undone, _)) = history.pop_newest_if(|_| true) {
+                chains.iter_mut().for_each(|chain| _ = chain.pop_if(|place| *place == undone));
+            }
+        }
+        assert!(history.short_leaps.len() <= SHORT_LEAPS_MAX);
+        for chain in chains {
+            for (at, &place) in chain.iter().enumerate().filter(|(_, place)| !history.short_leaps.contains(place)) {
+                let taller = chain[..at].iter().copied().rfind(|earlier| height(*earlier) >= height(place));
+                assert_eq!(follow(place, history.get(place).unwrap().leap), taller.unwrap_or(FORGOTTEN));
+            }
+        }
     }
 }

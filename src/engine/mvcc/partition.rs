@@ -8,12 +8,15 @@ use smallvec::SmallVec;
 use super::budget::meter;
 use super::changes::Order;
 use super::history::{FORGOTTEN, History, Place};
-use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Path, Slot, Tally};
+use super::key_index::{Builder, Direction, Edit, Extent, KeyIndex, Slot, Tally};
 use super::lease_index::LeaseIndex;
-use super::sorted::{WARMED_KEYS, warm, warm_values};
+use super::sorted::WARMED_KEYS;
 use super::{Budget, Garbage, NEWEST};
 use crate::api::{KeyValue, LeaseId, Put, Puts, Revision, Span, Stamp, split_puts};
 use crate::engine::types::owned;
+
+/// The processor fetches the rest of a longer value as it is copied.
+const WARMED_VALUE_BYTES: usize = 256;
 
 /// What a request did to one shard. Followers repeat it without evaluating the request.
 #[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -106,7 +109,7 @@ impl Ledger {
     }
 
     fn overwrite(&mut self, slot: &mut Slot, kv: KeyValue) {
-        let old = std::mem::replace(slot, Slot::new(kv, self.history.end()));
+        let old = slot.replace(kv, self.history.end());
         let (earlier, was_live) = (old.place(), old.is_live());
         self.record(&slot.kv, was_live.then_some(old.kv), earlier);
     }
@@ -195,22 +198,22 @@ impl Partition {
         // Nothing else changes the partition in those revisions, so its last one tells how many are done.
         self.assert_in_order(last);
         let left = (last.0 - self.last_revision().max(Revision::FIRST).0).clamp(0, count as i64);
-        let mut puts = (last.0 - left + 1..).map(Revision).zip(puts.skip(count - left as usize)).peekable();
-        while puts.peek().is_some() && !budget.is_spent() {
-            let group: SmallVec<[_; WARMED_KEYS]> = puts.by_ref().take(WARMED_KEYS.min(budget.keys_left())).collect();
-            let paths = self.locate(group.iter().map(|(_, (key, _))| *key), true);
-            for ((revision, (key, value)), path) in group.into_iter().zip(paths) {
+        let (mut puts, mut revision) = (puts.skip(count - left as usize), Revision(last.0 - left));
+        while revision < last && !budget.is_spent() {
+            let (mut keys, mut values) = ([&[][..]; WARMED_KEYS], [&[][..]; WARMED_KEYS]);
+            let group = keys.iter_mut().zip(&mut values).take(budget.keys_left()).zip(&mut puts);
+            let taken = group.map(|((key, value), put)| (*key, *value) = put).count();
+            if taken == 0 {
+                return true;
+            }
+            self.keys.locate(&keys[..taken], 0);
+            for (key, value) in keys.into_iter().zip(values).take(taken) {
                 budget.spend(1, key.len() + value.len());
-                let writer = Writer { revision, sub_revision: 0 };
-                match self.keys.live_at(path, key) {
-                    Some(slot) => {
-                        self.ledger.overwrite(slot, next_version(writer, key, value, LeaseId::NONE, Some(&slot.kv)))
-                    }
-                    None => _ = self.put(writer, key, value, LeaseId::NONE),
-                }
+                revision = revision.next();
+                self.write(Writer { revision, sub_revision: 0 }, key, value, LeaseId::NONE);
             }
         }
-        puts.peek().is_none()
+        revision >= last
     }
 
     #[inline]
@@ -224,20 +227,8 @@ impl Partition {
     }
 
     /// Starts loading what reading a few keys will touch, or what writing them will.
-    pub fn warm<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, for_writing: bool) {
-        self.locate(keys, for_writing);
-    }
-
-    fn locate<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, for_writing: bool) -> SmallVec<[Path; WARMED_KEYS]> {
-        let located = self.keys.locate(&keys.collect::<SmallVec<[_; WARMED_KEYS]>>());
-        let slots = located.iter().filter_map(|(_, slot)| *slot);
-        if for_writing {
-            warm(slots.clone());
-            self.ledger.history.warm(slots.map(Slot::place));
-        } else {
-            warm_values(slots.map(|slot| &slot.kv));
-        }
-        located.iter().map(|(path, _)| *path).collect()
+    pub fn warm(&self, keys: &[&[u8]], for_writing: bool) {
+        self.keys.locate(keys, if for_writing { 0 } else { WARMED_VALUE_BYTES });
     }
 
     fn assert_in_order(&self, revision: Revision) {
@@ -247,8 +238,16 @@ impl Partition {
     /// Returns the version replaced.
     pub(super) fn put(&mut self, writer: Writer, key: &[u8], value: &[u8], lease: LeaseId) -> Option<&KeyValue> {
         self.assert_in_order(writer.revision);
-        self.store(key, |old| next_version(writer, key, value, lease, old));
+        self.write(writer, key, value, lease);
         self.ledger.history.last()?.replaced.as_ref()
+    }
+
+    #[inline]
+    fn write(&mut self, writer: Writer, key: &[u8], value: &[u8], lease: LeaseId) {
+        match self.keys.located_live(key) {
+            Some(slot) => self.ledger.overwrite(slot, next_version(writer, key, value, lease, Some(&slot.kv))),
+            None => self.store(key, |old| next_version(writer, key, value, lease, old)),
+        }
     }
 
     /// Gives `key` the version that `make` derives from its live one.
@@ -298,7 +297,7 @@ impl Partition {
                     break;
                 }
             }
-            self.warm(leased.iter().map(KeyValue::key), true);
+            self.warm(&leased.iter().map(KeyValue::key).collect::<SmallVec<[_; WARMED_KEYS]>>(), true);
             leased.iter().for_each(|kv| _ = self.delete_key(writer, kv.key()));
         }
         !self.has_leased(lease)

@@ -1,21 +1,22 @@
 //! The inside of one tree node: a short sorted list that is searched without following its items' pointers.
 
-use std::hint::{black_box, select_unpredictable};
-
 use smallvec::SmallVec;
 
 use crate::api::KeyValue;
+use crate::prefetch::prefetch;
 
 /// A list's memory grows and shrinks by this many items, so that a half-full node wastes little.
 const CAPACITY_STEP: usize = 8;
 /// About as many keys as are worth passing to [`warm`] at once.
 pub const WARMED_KEYS: usize = 32;
-
-const CACHE_LINE_BYTES: usize = 64;
-const WARMED_VALUE_LINES: usize = 4;
+/// Of a key whose length is not known, this much is loaded ahead.
+pub const WARMED_KEY_BYTES: usize = 24;
 
 pub trait Keyed {
     fn key(&self) -> &[u8];
+
+    /// Starts loading the key.
+    fn prefetch_key(&self);
 
     /// The key's [`fingerprint`], if the item holds it inline.
     fn fingerprint(&self) -> Option<u8> {
@@ -27,11 +28,19 @@ impl Keyed for KeyValue {
     fn key(&self) -> &[u8] {
         self.key()
     }
+
+    fn prefetch_key(&self) {
+        self.prefetch(WARMED_KEY_BYTES);
+    }
 }
 
 impl Keyed for Box<[u8]> {
     fn key(&self) -> &[u8] {
         self
+    }
+
+    fn prefetch_key(&self) {
+        prefetch(&**self);
     }
 }
 
@@ -49,66 +58,34 @@ impl<T> Default for Sorted<T> {
     }
 }
 
-fn head(suffix: &[u8]) -> u64 {
-    match suffix.first_chunk() {
-        Some(&bytes) => u64::from_be_bytes(bytes),
-        None => suffix.iter().enumerate().fold(0, |head, (at, &byte)| head | u64::from(byte) << (56 - 8 * at)),
-    }
+/// The eight bytes of `key` from `start` on, padded with zeros.
+#[inline]
+fn head(key: &[u8], start: usize) -> u64 {
+    let Some(last_start) = key.len().checked_sub(8) else {
+        return key.iter().skip(start).enumerate().fold(0, |head, (at, &byte)| head | u64::from(byte) << (56 - 8 * at));
+    };
+    let loaded = start.min(last_start);
+    let word = u64::from_be_bytes(*key[loaded..].first_chunk().expect("eight bytes follow"));
+    word.unbounded_shl(8 * (start - loaded).min(8) as u32)
 }
 
 /// Compares by words. Prefixes are short, and calling `memcmp` would cost more than the comparison.
-fn strip_prefix<'k>(key: &'k [u8], prefix: &[u8]) -> Option<&'k [u8]> {
-    let (start, suffix) = key.split_at_checked(prefix.len())?;
-    let is_same = match (start.last_chunk::<8>(), prefix.last_chunk::<8>()) {
+#[inline]
+fn has_prefix(key: &[u8], prefix: &[u8]) -> bool {
+    key.get(..prefix.len()).is_some_and(|start| match (start.last_chunk::<8>(), prefix.last_chunk::<8>()) {
         (Some(left), Some(right)) => left == right && start.as_chunks::<8>().0.iter().eq(prefix.as_chunks::<8>().0),
         _ => start.iter().eq(prefix),
-    };
-    is_same.then_some(suffix)
+    })
 }
 
 #[inline]
 pub fn is_same_key(left: &[u8], right: &[u8]) -> bool {
-    left.len() == right.len() && strip_prefix(left, right).is_some()
-}
-
-/// A binary search of a list's heads, one probe at a time, so that the cache misses of several can overlap.
-#[derive(Clone, Copy)]
-pub struct Probe<'a> {
-    heads: &'a [u64],
-    sought: u64,
-    /// This many heads are known to be below the one sought.
-    below: usize,
-}
-
-impl Probe<'_> {
-    /// Together they pass 63 heads. A list seldom has more, and those are then read one by one.
-    pub const STRIDES: [usize; 6] = [32, 16, 8, 4, 2, 1];
-
-    #[inline]
-    pub fn step(&mut self, stride: usize) {
-        let next = (self.below + stride).min(self.heads.len());
-        let is_below = self.heads.get(next.wrapping_sub(1)).is_some_and(|head| *head < self.sought);
-        self.below = select_unpredictable(is_below, next, self.below);
-    }
-
-    /// After every stride: how many heads are below the one sought, and how many equal it.
-    #[inline]
-    fn finish(self) -> (usize, usize) {
-        let below = self.below + self.heads[self.below..].iter().take_while(|head| **head < self.sought).count();
-        (below, self.heads[below..].iter().take_while(|head| **head == self.sought).count())
-    }
+    left.len() == right.len() && has_prefix(left, right)
 }
 
 /// Starts loading the items' keys into the cache together, where using them one by one would wait for each in turn.
 pub fn warm<'a, T: Keyed + 'a>(items: impl IntoIterator<Item = &'a T>) {
-    black_box(items.into_iter().fold(0, |sum, item| sum ^ item.key().last().unwrap_or(&0)));
-}
-
-/// As [`warm`], and the start of each value too. The processor fetches the rest of a long one as it is copied.
-pub fn warm_values<'a>(kvs: impl Iterator<Item = &'a KeyValue> + Clone) {
-    warm(kvs.clone());
-    let lines = kvs.flat_map(|kv| kv.value().iter().step_by(CACHE_LINE_BYTES).take(WARMED_VALUE_LINES));
-    black_box(lines.fold(0, |sum, byte| sum ^ byte));
+    items.into_iter().for_each(T::prefetch_key);
 }
 
 /// Tells most keys with equal heads apart. Its bits are not those that choose a key's shard.
@@ -130,7 +107,7 @@ impl<T: Keyed> Sorted<T> {
             return Self { prefix, heads: vec![0; items.len()], items };
         };
         let prefix = &first.key()[..shared_length(first.key(), last.key())];
-        let heads = items.iter().map(|item| head(&item.key()[prefix.len()..])).collect();
+        let heads = items.iter().map(|item| head(item.key(), prefix.len())).collect();
         Self { prefix: prefix.into(), heads, items }
     }
 
@@ -147,16 +124,24 @@ impl<T: Keyed> Sorted<T> {
         std::mem::take(self).items
     }
 
-    /// Begins a search for a key that is taken to have the list's prefix.
+    /// Starts loading what a search reads.
     #[inline]
-    pub fn probe(&self, key: &[u8]) -> Probe<'_> {
-        Probe { heads: &self.heads, sought: head(key.get(self.prefix.len()..).unwrap_or_default()), below: 0 }
+    pub fn prefetch_heads(&self) {
+        prefetch(self.heads.as_slice());
     }
 
-    /// Where the probe's key is if the list holds it, found without reading any key.
+    /// For a key that is taken to have the list's prefix: how many heads are below its own, and how many equal that.
     #[inline]
-    pub fn guess(&self, probe: Probe<'_>, key: &[u8]) -> usize {
-        match probe.finish() {
+    fn rank(&self, key: &[u8]) -> (usize, usize) {
+        let sought = head(key, self.prefix.len());
+        let below = self.heads.partition_point(|head| *head < sought);
+        (below, self.heads[below..].iter().take_while(|head| **head == sought).count())
+    }
+
+    /// Where the key is if the list holds it, found without reading any key.
+    #[inline]
+    pub fn guess(&self, key: &[u8]) -> usize {
+        match self.rank(key) {
             (below, 0 | 1) => below,
             (below, ties) => {
                 let sought = Some(fingerprint(key));
@@ -166,27 +151,32 @@ impl<T: Keyed> Sorted<T> {
         }
     }
 
-    /// As [`Sorted::count_through`] for the probe's key, which it seldom needs to read.
+    /// As [`Sorted::count_through`] for a key that is taken to have the list's prefix. It seldom needs to read a key.
     #[inline]
-    pub fn guess_count_through(&self, probe: Probe<'_>, key: &[u8]) -> usize {
-        match probe.finish() {
+    pub fn guess_count_through(&self, key: &[u8]) -> usize {
+        match self.rank(key) {
             (below, 0) => below,
             _ => self.count_through(key),
         }
     }
 
     /// As [`slice::binary_search`].
+    #[inline]
     pub fn search(&self, key: &[u8]) -> Result<usize, usize> {
-        let Some(suffix) = strip_prefix(key, &self.prefix) else {
+        if !has_prefix(key, &self.prefix) {
             return Err(if key < self.prefix.as_slice() { 0 } else { self.items.len() });
-        };
-        let mut probe = Probe { heads: &self.heads, sought: head(suffix), below: 0 };
-        Probe::STRIDES.into_iter().for_each(|stride| probe.step(stride));
-        let (low, ties) = probe.finish();
-        let tied = &self.items[low..low + ties];
-        if matches!(tied, [only] if is_same_key(only.key(), key)) {
-            return Ok(low);
         }
+        let (low, ties) = self.rank(key);
+        let tied = &self.items[low..low + ties];
+        match tied {
+            [] => Err(low),
+            [only] if is_same_key(only.key(), key) => Ok(low),
+            _ => self.search_tied(low, ties, key),
+        }
+    }
+
+    fn search_tied(&self, low: usize, ties: usize, key: &[u8]) -> Result<usize, usize> {
+        let (tied, suffix) = (&self.items[low..low + ties], &key[self.prefix.len()..]);
         if ties > 1 && tied[0].fingerprint().is_some() {
             let sought = Some(fingerprint(key));
             if let Some(at) = tied.iter().position(|item| item.fingerprint() == sought && item.key() == key) {
@@ -211,17 +201,17 @@ impl<T: Keyed> Sorted<T> {
     }
 
     pub fn insert(&mut self, at: usize, item: T) {
-        let Some(suffix) = item.key().strip_prefix(self.prefix.as_slice()).filter(|_| !self.items.is_empty()) else {
+        if self.items.is_empty() || !item.key().starts_with(&self.prefix) {
             self.items.insert(at, item);
             *self = Self::new(self.take());
             return;
-        };
+        }
         if self.items.len() == self.items.capacity() {
             let more = CAPACITY_STEP - self.items.len() % CAPACITY_STEP;
             self.heads.reserve_exact(more);
             self.items.reserve_exact(more);
         }
-        self.heads.insert(at, head(suffix));
+        self.heads.insert(at, head(item.key(), self.prefix.len()));
         self.items.insert(at, item);
     }
 
@@ -233,5 +223,19 @@ impl<T: Keyed> Sorted<T> {
             self.items.shrink_to_fit();
         }
         item
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_head_is_the_next_eight_bytes_padded_with_zeros() {
+        for (length, start) in itertools::iproduct!(0..20, 0..30) {
+            let key = Vec::from_iter(1..=length);
+            let padded = std::array::from_fn(|at| key.get(start + at).copied().unwrap_or(0));
+            assert_eq!(head(&key, start), u64::from_be_bytes(padded), "{length} {start}");
+        }
     }
 }

@@ -131,9 +131,10 @@ pub(super) fn warm<'a>(
     ops: impl Iterator<Item = &'a Op>,
     for_writing: bool,
 ) {
-    /// With fewer keys there is little waiting to overlap, and the second search costs more than it saves.
+    /// With fewer keys there is little waiting to overlap, and locating them costs more than it saves.
     const KEYS_MIN: usize = 3;
-    let mut groups: SmallVec<[SmallVec<[&[u8]; WARMED_KEYS]>; 1]> = loans.iter().map(|_| SmallVec::new()).collect();
+    let mut groups = SmallVec::<[SmallVec<[&[u8]; WARMED_KEYS]>; 1]>::new();
+    groups.resize_with(loans.len(), SmallVec::new);
     for op in ops {
         op.for_each_key(&mut |key| {
             let rank = if loans.len() == 1 { 0 } else { shards.rank(ShardId::of_key(key, shard_count)) };
@@ -143,12 +144,13 @@ pub(super) fn warm<'a>(
                 group.push(key);
             }
             if group.len() == WARMED_KEYS {
-                loans[rank].warm(group.drain(..), for_writing);
+                loans[rank].warm(group, for_writing);
+                group.clear();
             }
         });
     }
-    for (loan, group) in loans.iter().zip(groups).filter(|(_, group)| group.len() >= KEYS_MIN) {
-        loan.warm(group.into_iter(), for_writing);
+    for (loan, group) in loans.iter().zip(&groups).filter(|(_, group)| group.len() >= KEYS_MIN) {
+        loan.warm(group, for_writing);
     }
 }
 

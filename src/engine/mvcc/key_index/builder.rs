@@ -42,6 +42,6 @@ impl Builder {
             };
             level = (1..=parents).rev().map(parent).collect();
         }
-        KeyIndex { root: level.remove(0).0, slots: self.slots }
+        KeyIndex { root: level.remove(0).0, slots: self.slots, ..KeyIndex::default() }
     }
 }

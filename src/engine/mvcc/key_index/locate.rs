@@ -1,80 +1,113 @@
-//! Finds many keys at once. Each step is taken for all of them before the next, so that their cache misses overlap.
+//! Finds many keys at once, ahead of their use. Each step is taken for all of them before the next, so that their cache
+//! misses overlap. The way to each is remembered, so that its use needs no second search.
 
-use std::hint::black_box;
+use std::cell::Cell;
 
 use smallvec::SmallVec;
 
 use super::{Body, KeyIndex, Node, Slot};
-use crate::engine::mvcc::sorted::{Probe, WARMED_KEYS, is_same_key};
+use crate::engine::mvcc::sorted::{WARMED_KEYS, is_same_key};
+use crate::prefetch::prefetch;
 
-/// The child or slot taken at each level, a byte each, with the root's lowest. It is only a guess: no key was read to
-/// make it, and the tree may have changed since.
-#[derive(Clone, Copy, Default)]
-pub struct Path(u64);
+/// Several times the keys of a run, so that few of those push each other out.
+const PATHS_KEPT: usize = 2048;
+/// The bits of a key's hash that are kept with its path.
+const TAG: u64 = 0xffff << 48;
 
-pub type Located<'a> = SmallVec<[(Path, Option<&'a Slot>); WARMED_KEYS]>;
+/// For keys that were located lately: the child or slot taken at each level, a byte each, with the root's lowest. A path
+/// is only a guess. No key was read to make it, and the tree may have changed since.
+pub(super) struct Paths(Box<[Cell<u64>; PATHS_KEPT]>);
+
+impl Default for Paths {
+    fn default() -> Self {
+        Self(Box::new([const { Cell::new(0) }; PATHS_KEPT]))
+    }
+}
+
+impl Paths {
+    #[inline]
+    fn cell_and_tag(&self, key: &[u8]) -> (&Cell<u64>, u64) {
+        // The low bits of the hash choose the shard.
+        let hash = xxhash_rust::xxh3::xxh3_64(key);
+        (&self.0[(hash >> 32) as usize % PATHS_KEPT], hash & TAG)
+    }
+
+    #[inline]
+    fn keep(&self, key: &[u8], path: u64) {
+        let (cell, tag) = self.cell_and_tag(key);
+        cell.set(tag | path & !TAG);
+    }
+
+    #[inline]
+    fn recall(&self, key: &[u8]) -> Option<impl Iterator<Item = usize> + use<>> {
+        let (cell, tag) = self.cell_and_tag(key);
+        (cell.get() & TAG == tag).then(|| cell.get().to_le_bytes().into_iter().map(usize::from))
+    }
+}
 
 impl Node {
     #[inline]
-    fn probe(&self, key: &[u8]) -> Probe<'_> {
+    fn prefetch_heads(&self) {
         match &self.body {
-            Body::Leaf(slots) => slots.probe(key),
-            Body::Branch(separators, _) => separators.probe(key),
+            Body::Leaf(slots) => slots.prefetch_heads(),
+            Body::Branch(separators, _) => separators.prefetch_heads(),
         }
     }
 }
 
 impl KeyIndex {
-    /// For each key, the slot that it has if it has one, and the way there.
-    pub fn locate<'a>(&'a self, keys: &[&[u8]]) -> Located<'a> {
-        let mut located: Located<'_> = keys.iter().map(|_| (Path::default(), None)).collect();
-        let mut nodes: SmallVec<[&Node; WARMED_KEYS]> = keys.iter().map(|_| &self.root).collect();
-        let mut probes: SmallVec<[Probe<'_>; WARMED_KEYS]> = keys.iter().map(|key| self.root.probe(key)).collect();
-        let (nodes, probes) = (nodes.as_mut_slice(), probes.as_mut_slice());
-        for shift in (0..).step_by(8) {
-            for stride in Probe::STRIDES {
-                probes.iter_mut().for_each(|probe| probe.step(stride));
+    /// Starts loading the keys' newest versions, each with `value_bytes` of its value.
+    pub fn locate(&self, keys: &[&[u8]], value_bytes: usize) {
+        let mut ways = SmallVec::<[(&Node, u64); WARMED_KEYS]>::from_elem((&self.root, 0), keys.len());
+        let mut shift = 0;
+        while ways.first().is_some_and(|(node, _)| matches!(node.body, Body::Branch(..))) {
+            for ((node, path), key) in ways.iter_mut().zip(keys) {
+                let Body::Branch(separators, children) = &node.body else { unreachable!("leaves are at one depth") };
+                let at = separators.guess_count_through(key);
+                (*node, *path) = (&children[at], *path | (at as u64).unbounded_shl(shift));
+                prefetch(*node);
             }
-            let mut has_reached_leaves = true;
-            for (((node, probe), key), (path, slot)) in nodes.iter_mut().zip(&*probes).zip(keys).zip(&mut located) {
-                let at = match &node.body {
-                    Body::Leaf(slots) => {
-                        let at = slots.guess(*probe, key);
-                        *slot = slots.items().get(at);
-                        at
-                    }
-                    Body::Branch(separators, children) => {
-                        let at = separators.guess_count_through(*probe, key);
-                        (*node, has_reached_leaves) = (&children[at], false);
-                        at
-                    }
-                };
-                path.0 |= (at as u64).unbounded_shl(shift);
-            }
-            if has_reached_leaves {
-                break;
-            }
-            black_box(nodes.iter().fold(0, |sum, node| sum ^ node.width() as u64 ^ node.live));
-            probes.iter_mut().zip(&*nodes).zip(keys).for_each(|((probe, node), key)| *probe = node.probe(key));
+            ways.iter().for_each(|(node, _)| node.prefetch_heads());
+            shift += 8;
         }
-        located
+        let mut found = SmallVec::<[Option<&Slot>; WARMED_KEYS]>::from_elem(None, keys.len());
+        for (((node, path), key), found) in ways.iter().zip(keys).zip(&mut found) {
+            let Body::Leaf(slots) = &node.body else { unreachable!("leaves are at one depth") };
+            let at = slots.guess(key);
+            *found = slots.items().get(at).inspect(|slot| prefetch(*slot));
+            self.paths.keep(key, path | (at as u64).unbounded_shl(shift));
+        }
+        for (slot, key) in found.iter().zip(keys) {
+            slot.inspect(|slot| slot.kv.prefetch(key.len() + value_bytes));
+        }
     }
 
-    /// The slot of `key`, if the path leads to it and it is live. It must be left live, since no count is changed.
+    /// The slot of `key`, if the way to it is remembered.
     #[inline]
-    pub fn live_at(&mut self, Path(mut path): Path, key: &[u8]) -> Option<&mut Slot> {
+    pub(super) fn located(&self, key: &[u8]) -> Option<&Slot> {
+        let mut node = &self.root;
+        for at in self.paths.recall(key)? {
+            match &node.body {
+                Body::Branch(_, children) => node = children.get(at)?,
+                Body::Leaf(slots) => return slots.items().get(at).filter(|slot| is_same_key(slot.kv.key(), key)),
+            }
+        }
+        None
+    }
+
+    /// The same, if the key is live. It must be left live, since no count is changed.
+    #[inline]
+    pub fn located_live(&mut self, key: &[u8]) -> Option<&mut Slot> {
         let mut node = &mut self.root;
-        loop {
-            let at = usize::from(path as u8);
+        for at in self.paths.recall(key)? {
             match &mut node.body {
-                Body::Branch(_, children) => (node, path) = (children.get_mut(at)?, path >> 8),
+                Body::Branch(_, children) => node = children.get_mut(at)?,
                 Body::Leaf(slots) => {
-                    return slots
-                        .items_mut()
-                        .get_mut(at)
-                        .filter(|slot| slot.is_live() && is_same_key(slot.kv.key(), key));
+                    let slot = slots.items_mut().get_mut(at);
+                    return slot.filter(|slot| slot.is_live() && is_same_key(slot.kv.key(), key));
                 }
             }
         }
+        None
     }
 }

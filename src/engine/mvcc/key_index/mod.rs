@@ -7,9 +7,9 @@ mod walk;
 use std::ops::{ControlFlow, Range};
 
 pub use builder::Builder;
-pub use locate::Path;
 pub use walk::Direction;
 
+use self::locate::Paths;
 use super::history::{FORGOTTEN, Place};
 use super::sorted::{Keyed, Sorted, fingerprint, shared_length, warm};
 use super::{Budget, Garbage};
@@ -34,10 +34,21 @@ pub struct Slot {
 const LIVE: u64 = 1 << 8;
 const PLACE_SHIFT: u32 = 9;
 
+#[inline]
+fn summary(kv: &KeyValue, place: Place, fingerprint: u8) -> u64 {
+    place << PLACE_SHIFT | if kv.is_deletion() { 0 } else { LIVE } | u64::from(fingerprint)
+}
+
 impl Slot {
     pub fn new(kv: KeyValue, place: Place) -> Self {
-        let live = if kv.is_deletion() { 0 } else { LIVE };
-        Self { summary: place << PLACE_SHIFT | live | u64::from(fingerprint(kv.key())), kv }
+        Self { summary: summary(&kv, place, fingerprint(kv.key())), kv }
+    }
+
+    /// Takes the key's next version.
+    #[inline]
+    pub fn replace(&mut self, kv: KeyValue, place: Place) -> Self {
+        let summary = summary(&kv, place, self.summary as u8);
+        std::mem::replace(self, Self { kv, summary })
     }
 
     pub fn place(&self) -> Place {
@@ -56,6 +67,10 @@ impl Slot {
 impl Keyed for Slot {
     fn key(&self) -> &[u8] {
         self.kv.key()
+    }
+
+    fn prefetch_key(&self) {
+        self.kv.prefetch_key();
     }
 
     fn fingerprint(&self) -> Option<u8> {
@@ -314,11 +329,12 @@ pub struct Tally<F> {
 pub struct KeyIndex {
     root: Node,
     slots: u64,
+    paths: Paths,
 }
 
 impl Default for KeyIndex {
     fn default() -> Self {
-        Self { root: Node::leaf(Vec::new()), slots: 0 }
+        Self { root: Node::leaf(Vec::new()), slots: 0, paths: Paths::default() }
     }
 }
 
@@ -331,7 +347,12 @@ impl KeyIndex {
         self.slots * BYTES_PER_SLOT
     }
 
+    #[inline]
     pub fn get(&self, key: &[u8]) -> Option<&Slot> {
+        self.located(key).or_else(|| self.search(key))
+    }
+
+    fn search(&self, key: &[u8]) -> Option<&Slot> {
         let leaf = self.leaf_of(key);
         leaf.search(key).ok().map(|at| &leaf.items()[at])
     }

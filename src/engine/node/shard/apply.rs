@@ -119,7 +119,7 @@ impl Applier {
             }
             for (done, effect) in record.effects.iter().enumerate().skip(std::mem::take(&mut done_effects)) {
                 if warm_effects == 0 {
-                    slot.partition.warm(cold_keys.by_ref().take(WARMED_KEYS), true);
+                    slot.partition.warm(&Vec::from_iter(cold_keys.by_ref().take(WARMED_KEYS)), true);
                     warm_effects = WARMED_KEYS;
                 }
                 warm_effects -= usize::from(effect.put_key().is_some());
