@@ -1567,15 +1567,18 @@ pub struct ReplyBodyUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BATCH_OP: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BATCH_OP: u8 = 2;
+pub const ENUM_MAX_BATCH_OP: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BATCH_OP: [BatchOp; 3] = [
+pub const ENUM_VALUES_BATCH_OP: [BatchOp; 4] = [
   BatchOp::Put,
   BatchOp::Get,
   BatchOp::SerializableGet,
+  BatchOp::Swap,
 ];
 
+/// A Swap is a Txn that compares the key's mod_revision for equality, and then puts the key, or else gets it. It is
+/// answered with the result of the one step that ran.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
 pub struct BatchOp(pub u8);
@@ -1584,13 +1587,15 @@ impl BatchOp {
   pub const Put: Self = Self(0);
   pub const Get: Self = Self(1);
   pub const SerializableGet: Self = Self(2);
+  pub const Swap: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Put,
     Self::Get,
     Self::SerializableGet,
+    Self::Swap,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1598,6 +1603,7 @@ impl BatchOp {
       Self::Put => Some("Put"),
       Self::Get => Some("Get"),
       Self::SerializableGet => Some("SerializableGet"),
+      Self::Swap => Some("Swap"),
       _ => None,
     }
   }
@@ -8613,7 +8619,7 @@ impl ::core::fmt::Debug for TxnResult<'_> {
 pub enum BatchOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Many plain puts and gets, in columns with one entry for each call. It means what a REQUEST frame for each would.
+/// Many plain puts, gets and swaps, in columns with one entry for each call. It means what a REQUEST frame for each would.
 pub struct Batch<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8635,6 +8641,7 @@ impl<'a> Batch<'a> {
   pub const VT_CALLS: ::flatbuffers::VOffsetT = 14;
   pub const VT_SESSION: ::flatbuffers::VOffsetT = 16;
   pub const VT_DONE_BELOW: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MOD_REVISIONS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8648,6 +8655,7 @@ impl<'a> Batch<'a> {
     let mut builder = BatchBuilder::new(_fbb);
     builder.add_done_below(args.done_below);
     builder.add_session(args.session);
+    if let Some(x) = args.mod_revisions { builder.add_mod_revisions(x); }
     if let Some(x) = args.calls { builder.add_calls(x); }
     if let Some(x) = args.data { builder.add_data(x); }
     if let Some(x) = args.value_lengths { builder.add_value_lengths(x); }
@@ -8696,7 +8704,7 @@ impl<'a> Batch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Batch::VT_DATA, None)}
   }
-  /// With `session` and `done_below`, each put's Once; 0 for a call that has none. All are first attempts.
+  /// With `session` and `done_below`, each write's Once; 0 for a call that has none. All are first attempts.
   #[inline]
   pub fn calls(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
     // Safety:
@@ -8718,6 +8726,14 @@ impl<'a> Batch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Batch::VT_DONE_BELOW, Some(0)).unwrap()}
   }
+  /// One entry for each Swap: the revision that it compares with.
+  #[inline]
+  pub fn mod_revisions(&self) -> Option<::flatbuffers::Vector<'a, i64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i64>>>(Batch::VT_MOD_REVISIONS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Batch<'_> {
@@ -8734,6 +8750,7 @@ impl ::flatbuffers::Verifiable for Batch<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("calls", Self::VT_CALLS, false)?
      .visit_field::<u64>("session", Self::VT_SESSION, false)?
      .visit_field::<u64>("done_below", Self::VT_DONE_BELOW, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i64>>>("mod_revisions", Self::VT_MOD_REVISIONS, false)?
      .finish();
     Ok(())
   }
@@ -8747,6 +8764,7 @@ pub struct BatchArgs<'a> {
     pub calls: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub session: u64,
     pub done_below: u64,
+    pub mod_revisions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i64>>>,
 }
 impl<'a> Default for BatchArgs<'a> {
   #[inline]
@@ -8760,6 +8778,7 @@ impl<'a> Default for BatchArgs<'a> {
       calls: None,
       session: 0,
       done_below: 0,
+      mod_revisions: None,
     }
   }
 }
@@ -8802,6 +8821,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Batch::VT_DONE_BELOW, done_below, 0);
   }
   #[inline]
+  pub fn add_mod_revisions(&mut self, mod_revisions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Batch::VT_MOD_REVISIONS, mod_revisions);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BatchBuilder {
@@ -8827,6 +8850,7 @@ impl ::core::fmt::Debug for Batch<'_> {
       ds.field("calls", &self.calls());
       ds.field("session", &self.session());
       ds.field("done_below", &self.done_below());
+      ds.field("mod_revisions", &self.mod_revisions());
       ds.finish()
   }
 }

@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 
+use super::{LeaseId, Op, Put, Request};
+
 wire_types! {
     /// Puts with no lease and no option. Each is a request of its own, and gets its own revision.
     #[derive(Default)]
@@ -26,6 +28,22 @@ pub struct FirstAttempts {
 #[inline]
 pub fn split_puts(lengths: impl Iterator<Item = [u32; 2]>, mut data: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     lengths.map_while(move |[key, value]| Some((data.split_off(..key as usize)?, data.split_off(..value as usize)?)))
+}
+
+impl Op {
+    /// The key and the value of a put with no lease and no option.
+    #[inline]
+    pub fn as_plain_put(&self) -> Option<(&[u8], &[u8])> {
+        let Self::Put(Put { key, value, lease, prev_kv, ignore_value, ignore_lease }) = self else { return None };
+        (*lease == LeaseId::NONE && !(*prev_kv || *ignore_value || *ignore_lease)).then_some((key, value))
+    }
+}
+
+impl Request {
+    #[inline]
+    pub fn as_plain_put(&self) -> Option<(&[u8], &[u8])> {
+        if let Self::Kv(op) = self { op.as_plain_put() } else { None }
+    }
 }
 
 impl Puts {

@@ -1,32 +1,25 @@
-//! Plain puts and gets, and their answers, in columns: one FlatBuffer is built and verified for many calls.
+//! Plain puts, gets and swaps in columns: one FlatBuffer is built and verified for many calls.
 
 use bytes::Bytes;
 use flatbuffers::Vector;
 
 use super::codec::{encode_bytes, put_built};
-use super::schema::{self, BatchOp, BatchResult};
+use super::schema::{self, BatchOp};
 use super::{Frame, Invocation, Kind};
 use crate::api::*;
 
 /// A call with more bytes than this gains nothing from a batch, and would be copied once more.
-const CALL_BYTES_MAX: usize = 4 << 10;
+pub(super) const CALL_BYTES_MAX: usize = 4 << 10;
 /// What a call takes in the columns, besides its key and value.
-const COLUMN_BYTES: usize = 25;
+const COLUMN_BYTES: usize = 33;
 /// More than a table, its vtable, and the lengths and padding of its vectors take.
 const TABLE_BYTES: usize = 256;
 
+/// The key of a get with no option but this one, and whether it is serializable.
 #[inline]
-fn batched(request: &Request) -> Option<(BatchOp, &[u8], &[u8])> {
-    let (op, key, value) = match request {
-        Request::Kv(Op::Put(Put {
-            key,
-            value,
-            lease: LeaseId::NONE,
-            prev_kv: false,
-            ignore_value: false,
-            ignore_lease: false,
-        })) => (BatchOp::Put, key, &value[..]),
-        Request::Kv(Op::Range(Range {
+fn as_plain_get(op: &Op) -> Option<(&[u8], bool)> {
+    match op {
+        Op::Range(Range {
             span: Span { key, end },
             limit: 0,
             revision: Revision(0),
@@ -40,10 +33,43 @@ fn batched(request: &Request) -> Option<(BatchOp, &[u8], &[u8])> {
             max_mod_revision: Revision(0),
             min_create_revision: Revision(0),
             max_create_revision: Revision(0),
-        })) if end.is_empty() => (if *serializable { BatchOp::SerializableGet } else { BatchOp::Get }, key, &[][..]),
-        _ => return None,
+        }) if end.is_empty() => Some((key, *serializable)),
+        _ => None,
+    }
+}
+
+/// The key, the value and the revision of a [`BatchOp::Swap`].
+fn as_swap(Txn { compare, success, failure }: &Txn) -> Option<(&[u8], &[u8], Revision)> {
+    let ([compare], [put], [get]) = (&compare[..], &success[..], &failure[..]) else { return None };
+    let Compare { span, operator: CompareOperator::Equal, target: CompareTarget::Mod(revision) } = compare else {
+        return None;
     };
-    (key.len() + value.len() <= CALL_BYTES_MAX).then_some((op, key, value))
+    let (key, value) = put.as_plain_put()?;
+    (span.key == key && span.end.is_empty() && as_plain_get(get)? == (key, false)).then_some((key, value, *revision))
+}
+
+pub(super) fn swap(key: Bytes, value: Bytes, revision: Revision) -> Txn {
+    Txn {
+        compare: vec![Compare::equal(key.clone(), CompareTarget::Mod(revision))],
+        success: vec![Put::new(key.clone(), value).into()],
+        failure: vec![Range::new(Span::key(key)).into()],
+    }
+}
+
+/// A call's operation, key and value, and the revision of a swap.
+type Row<'a> = (BatchOp, &'a [u8], &'a [u8], Option<Revision>);
+
+#[inline]
+fn batched(request: &Request) -> Option<Row<'_>> {
+    let Request::Kv(op) = request else { return None };
+    let (op, key, value, revision) = match op {
+        Op::Txn(txn) => as_swap(txn).map(|(key, value, revision)| (BatchOp::Swap, key, value, Some(revision)))?,
+        Op::Range(_) => as_plain_get(op).map(|(key, serializable)| {
+            (if serializable { BatchOp::SerializableGet } else { BatchOp::Get }, key, &[][..], None)
+        })?,
+        _ => op.as_plain_put().map(|(key, value)| (BatchOp::Put, key, value, None))?,
+    };
+    (key.len() + value.len() <= CALL_BYTES_MAX).then_some((op, key, value, revision))
 }
 
 /// The calls of one session that will leave in one [`Kind::BATCH`].
@@ -54,6 +80,7 @@ pub struct BatchWriter {
     key_lengths: Vec<u32>,
     value_lengths: Vec<u32>,
     calls: Vec<u64>,
+    mod_revisions: Vec<i64>,
     data: Vec<u8>,
     session: u64,
     done_below: u64,
@@ -73,7 +100,7 @@ impl BatchWriter {
     /// False if the call needs a frame of its own.
     #[inline]
     pub fn push(&mut self, id: u64, request: &Request, once: Option<Once>) -> bool {
-        let Some((op, key, value)) = batched(request) else { return false };
+        let Some((op, key, value, revision)) = batched(request) else { return false };
         if let Some(once) = once {
             if once.retry_since.is_some() || once.call == 0 {
                 return false;
@@ -85,6 +112,7 @@ impl BatchWriter {
         self.key_lengths.push(key.len() as u32);
         self.value_lengths.push(value.len() as u32);
         self.calls.push(once.map_or(0, |once| once.call));
+        self.mod_revisions.extend(revision.map(|revision| revision.0));
         self.data.extend_from_slice(key);
         self.data.extend_from_slice(value);
         true
@@ -103,6 +131,7 @@ impl BatchWriter {
                 key_lengths: Some(builder.create_vector(&self.key_lengths)),
                 value_lengths: Some(builder.create_vector(&self.value_lengths)),
                 calls: Some(builder.create_vector(&self.calls)),
+                mod_revisions: (!self.mod_revisions.is_empty()).then(|| builder.create_vector(&self.mod_revisions)),
                 session: self.session,
                 done_below: self.done_below,
             };
@@ -113,113 +142,16 @@ impl BatchWriter {
         self.key_lengths.clear();
         self.value_lengths.clear();
         self.calls.clear();
+        self.mod_revisions.clear();
         self.data.clear();
     }
 }
 
-/// The answers that will leave in one [`Kind::RESULTS`].
-#[derive(Default)]
-pub struct ResultsWriter {
-    header: Header,
-    ids: Vec<u64>,
-    results: Vec<BatchResult>,
-    revisions: Vec<i64>,
-    stamps: Vec<schema::Stamp>,
-    value_lengths: Vec<u32>,
-    values: Vec<u8>,
-}
-
-impl ResultsWriter {
-    pub fn value_bytes(&self) -> usize {
-        self.values.len()
-    }
-
-    /// Takes the reply to a call that came in a batch. False if it needs a frame of its own.
-    #[inline]
-    pub fn push(&mut self, id: u64, Reply { header, response }: &Reply) -> bool {
-        if self.ids.is_empty() {
-            self.header = *header;
-        } else if self.header.term != header.term {
-            return false;
-        }
-        let result = match response {
-            Response::Kv(OpResult::Put(PutResult { prev_kv: None })) => BatchResult::Put,
-            Response::Kv(OpResult::Range(RangeResult { kvs, .. })) => match kvs.as_slice() {
-                [] => BatchResult::Missing,
-                [kv] if kv.value().len() <= CALL_BYTES_MAX => {
-                    self.stamps.push(kv.stamp().into());
-                    self.value_lengths.push(kv.value().len() as u32);
-                    self.values.extend_from_slice(kv.value());
-                    BatchResult::Found
-                }
-                _ => return false,
-            },
-            _ => return false,
-        };
-        self.ids.push(id);
-        self.results.push(result);
-        self.revisions.push(header.revision.0);
-        true
-    }
-
-    /// Appends the frame, if it has an answer, and starts afresh.
-    pub fn finish(&mut self, out: &mut Vec<u8>) {
-        if self.ids.is_empty() {
-            return;
-        }
-        put_built(out, Kind::RESULTS, 0, |builder| {
-            let header = self.header.into();
-            let args = schema::ResultsArgs {
-                header: Some(&header),
-                values: encode_bytes(builder, &self.values),
-                ids: Some(builder.create_vector(&self.ids)),
-                results: Some(builder.create_vector(&self.results)),
-                revisions: Some(builder.create_vector(&self.revisions)),
-                stamps: Some(builder.create_vector(&self.stamps)),
-                value_lengths: Some(builder.create_vector(&self.value_lengths)),
-            };
-            schema::Results::create(builder, &args)
-        });
-        self.ids.clear();
-        self.results.clear();
-        self.revisions.clear();
-        self.stamps.clear();
-        self.value_lengths.clear();
-        self.values.clear();
-    }
-}
-
-/// One answer of a [`Kind::RESULTS`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BatchedResult<'a> {
-    Put,
-    Missing,
-    Found(Stamp, &'a [u8]),
-}
-
-impl BatchedResult<'_> {
-    /// What a frame of its own would have said to `request`. `None` if it is no answer to that.
-    #[inline]
-    pub fn to_response(self, request: &Request) -> Option<Response> {
-        let result = match (self, request) {
-            (Self::Put, Request::Kv(Op::Put(_))) => OpResult::Put(PutResult::default()),
-            (Self::Missing, Request::Kv(Op::Range(_))) => OpResult::Range(RangeResult::default()),
-            (Self::Found(stamp, value), Request::Kv(Op::Range(range))) => OpResult::Range(RangeResult {
-                kvs: vec![KeyValue::new(&range.span.key, value, stamp)],
-                more: false,
-                count: 1,
-            }),
-            _ => return None,
-        };
-        Some(Response::Kv(result))
-    }
-}
-
-fn total(lengths: Vector<'_, u32>) -> u64 {
+pub(super) fn total(lengths: Vector<'_, u32>) -> u64 {
     lengths.iter().map(u64::from).sum()
 }
 
-fn ensure(is_sound: bool) -> Result<(), Error> {
+pub(super) fn ensure(is_sound: bool) -> Result<(), Error> {
     if is_sound { Ok(()) } else { Err(Error::Malformed) }
 }
 
@@ -230,6 +162,7 @@ pub struct BatchReader<'a> {
     key_lengths: Vector<'a, u32>,
     value_lengths: Vector<'a, u32>,
     calls: Vector<'a, u64>,
+    mod_revisions: Vector<'a, i64>,
     data: Bytes,
     session: u64,
     done_below: u64,
@@ -259,13 +192,14 @@ impl BatchReader<'_> {
 
     /// Each call, with its id. Keys and values are uncopied.
     pub fn calls(self) -> impl Iterator<Item = (u64, Invocation)> {
-        let Self { ids, ops, key_lengths, value_lengths, calls, mut data, session, done_below } = self;
+        let Self { ids, ops, key_lengths, value_lengths, calls, mod_revisions, mut data, session, done_below } = self;
+        let mut mod_revisions = mod_revisions.iter().map(Revision);
         (0..ids.len()).map(move |at| {
             let key = data.split_to(key_lengths.get(at) as usize);
+            let mut value = || data.split_to(value_lengths.get(at) as usize);
             let op = match ops.get(at) {
-                BatchOp::Put => {
-                    Op::Put(Put { key, value: data.split_to(value_lengths.get(at) as usize), ..Put::default() })
-                }
+                BatchOp::Put => Op::Put(Put::new(key, value())),
+                BatchOp::Swap => Op::Txn(swap(key, value(), mod_revisions.next().expect("each swap has a revision"))),
                 op => {
                     let serializable = op == BatchOp::SerializableGet;
                     Op::Range(Range { span: Span::key(key), serializable, ..Range::default() })
@@ -288,6 +222,7 @@ impl<'a> Frame<'a> {
             key_lengths: batch.key_lengths().unwrap_or_default(),
             value_lengths: batch.value_lengths().unwrap_or_default(),
             calls: batch.calls().unwrap_or_default(),
+            mod_revisions: batch.mod_revisions().unwrap_or_default(),
             data: self.backing.slice_ref(batch.data().map_or(&[], |data| data.bytes())),
             session: batch.session(),
             done_below: batch.done_below(),
@@ -296,55 +231,31 @@ impl<'a> Frame<'a> {
         ensure([ops.len(), calls.len(), key_lengths.len(), value_lengths.len()] == [ids.len(); 4])?;
         ensure(ids.len() <= calls_max && total(key_lengths) + total(value_lengths) == reader.data.len() as u64)?;
         ensure(ops.iter().zip(value_lengths).all(|(op, length)| match op {
-            BatchOp::Put => true,
+            BatchOp::Put | BatchOp::Swap => true,
             BatchOp::Get | BatchOp::SerializableGet => length == 0,
             _ => false,
         }))?;
+        ensure(ops.iter().filter(|op| *op == BatchOp::Swap).count() == reader.mod_revisions.len())?;
         Ok(reader)
-    }
-
-    /// The answers of a [`Kind::RESULTS`], each with its id and header. It is checked whole first.
-    pub fn results(&self) -> Result<impl Iterator<Item = (u64, Header, BatchedResult<'a>)> + use<'a>, Error> {
-        let table = self.verify::<schema::Results<'_>>()?;
-        let (ids, results, revisions) = (
-            table.ids().unwrap_or_default(),
-            table.results().unwrap_or_default(),
-            table.revisions().unwrap_or_default(),
-        );
-        let (stamps, lengths) = (table.stamps().unwrap_or_default(), table.value_lengths().unwrap_or_default());
-        let mut values = table.values().map_or(&[][..], |values| values.bytes());
-        let found = results.iter().filter(|result| *result == BatchResult::Found).count();
-        ensure([results.len(), revisions.len()] == [ids.len(); 2] && [stamps.len(), lengths.len()] == [found; 2])?;
-        ensure(
-            total(lengths) == values.len() as u64 && results.iter().all(|result| result.0 <= BatchResult::ENUM_MAX),
-        )?;
-        let (header, mut found) = (Header::from(table.header()), stamps.iter().zip(lengths));
-        Ok((0..ids.len()).map(move |at| {
-            let result = match results.get(at) {
-                BatchResult::Put => BatchedResult::Put,
-                BatchResult::Missing => BatchedResult::Missing,
-                _ => {
-                    let (stamp, length) = found.next().expect("each that was found has a stamp");
-                    BatchedResult::Found(stamp.into(), values.split_off(..length as usize).expect("the lengths add up"))
-                }
-            };
-            (ids.get(at), Header { revision: Revision(revisions.get(at)), ..header }, result)
-        }))
     }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::wire::{Deframer, HEADER_BYTES};
 
-    fn with_frame<T>(bytes: &[u8], read: impl FnOnce(&Frame<'_>) -> T) -> T {
+    pub fn with_frame<T>(bytes: &[u8], read: impl FnOnce(&Frame<'_>) -> T) -> T {
         let mut deframer = Deframer::new(1 << 20);
         deframer.push(bytes);
         read(&deframer.next_frame().unwrap().unwrap())
     }
 
-    fn get(key: &'static str, serializable: bool) -> Request {
+    pub fn swap(revision: i64) -> Txn {
+        super::swap("a".into(), "value".into(), Revision(revision))
+    }
+
+    pub fn get(key: &'static str, serializable: bool) -> Request {
         Request::Kv(Op::Range(Range { span: Span::key(key), serializable, ..Range::default() }))
     }
 
@@ -353,40 +264,27 @@ mod tests {
         let once = Once { session: 5, call: 9, done_below: 3, retry_since: None };
         let put = |value| Request::Kv(Put::new("key", value).into());
         let calls = [(put("value"), Some(once)), (get("a", false), None), (put(""), None), (get("b", true), None)];
-        let calls: Vec<_> = (1..).zip(calls.map(|(request, once)| Invocation { request, once })).collect();
+        let swaps = [(Request::Kv(swap(7).into()), Some(once)), (Request::Kv(swap(0).into()), None)];
+        let calls: Vec<_> =
+            (1..).zip(swaps.into_iter().chain(calls).map(|(request, once)| Invocation { request, once })).collect();
         let (mut writer, mut bytes) = (BatchWriter::default(), Vec::new());
         assert!(calls.iter().all(|(id, call)| writer.push(*id, &call.request, call.once)));
         assert!(!writer.push(7, &put("retried"), Some(Once { retry_since: Some(Revision(1)), ..once })));
         assert!(!writer.push(7, &Request::Kv(Put { prev_kv: true, ..Put::new("key", "") }.into()), None));
+        for near_miss in [
+            Txn { compare: vec![Compare::equal("b", CompareTarget::Mod(Revision(7)))], ..swap(7) },
+            Txn { compare: vec![Compare::missing("a")], ..swap(7) },
+            Txn { success: vec![Put { lease: LeaseId(1), ..Put::new("a", "") }.into()], ..swap(7) },
+            Txn { failure: vec![Range::new(Span::key("b")).into()], ..swap(7) },
+            Txn { failure: Vec::new(), ..swap(7) },
+        ] {
+            assert!(!writer.push(7, &Request::Kv(near_miss.into()), None));
+        }
         let bytes_max = writer.next_body_bytes_max() - CALL_BYTES_MAX;
         writer.finish(&mut bytes);
         assert!(bytes.len() - HEADER_BYTES <= bytes_max);
-        assert_eq!(with_frame(&bytes, |frame| frame.batch(4).unwrap().calls().collect::<Vec<_>>()), calls);
-        assert_eq!(with_frame(&bytes, |frame| frame.batch(4).unwrap().as_puts()), None);
-        assert_eq!(with_frame(&bytes, |frame| frame.batch(3).err()), Some(Error::Malformed));
-    }
-
-    #[test]
-    fn results_mean_what_a_frame_for_each_reply_would() {
-        let stamp = Stamp { create_revision: Revision(2), mod_revision: Revision(4), version: 2, lease: LeaseId(8) };
-        let found = RangeResult { kvs: vec![KeyValue::new(b"a", b"value", stamp)], more: false, count: 1 };
-        let requests = [Request::Kv(Put::new("a", "").into()), get("a", false), get("b", false)];
-        let results =
-            [OpResult::Put(PutResult::default()), OpResult::Range(found), OpResult::Range(RangeResult::default())];
-        let header = |revision| Header { revision: Revision(revision), term: Term(3), ..Header::default() };
-        let reply = |(result, revision)| Reply { header: header(revision), response: Response::Kv(result) };
-        let replies: Vec<_> = results.into_iter().zip(4..).map(reply).collect();
-        let (mut writer, mut bytes) = (ResultsWriter::default(), Vec::new());
-        assert!((0..).zip(&replies).all(|(id, reply)| writer.push(id, reply)));
-        assert!(!writer.push(3, &Reply { header: Header::default(), ..replies[0].clone() }), "another term");
-        writer.finish(&mut bytes);
-        let read: Vec<_> = with_frame(&bytes, |frame| {
-            let reply = |(id, header, result): (u64, _, BatchedResult<'_>)| Reply {
-                header,
-                response: result.to_response(&requests[id as usize]).unwrap(),
-            };
-            frame.results().unwrap().map(reply).collect()
-        });
-        assert_eq!(read, replies);
+        assert_eq!(with_frame(&bytes, |frame| frame.batch(6).unwrap().calls().collect::<Vec<_>>()), calls);
+        assert_eq!(with_frame(&bytes, |frame| frame.batch(6).unwrap().as_puts()), None);
+        assert_eq!(with_frame(&bytes, |frame| frame.batch(5).err()), Some(Error::Malformed));
     }
 }

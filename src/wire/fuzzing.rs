@@ -75,10 +75,10 @@ fn framed_batch(rng: &mut Rng) -> Vec<u8> {
     let mut batch = BatchWriter::default();
     for id in 0..rng.u64(1..5) {
         let (key, value) = (random_bytes(rng, 8), random_bytes(rng, 8));
-        let op = if rng.bool() {
-            Put::new(key, value).into()
-        } else {
-            Op::Range(Range { span: Span::key(key), ..Range::default() })
+        let op = match rng.u8(..3) {
+            0 => Put::new(key, value).into(),
+            1 => super::batch::swap(key, value, Revision(rng.i64(..))).into(),
+            _ => Op::Range(Range { span: Span::key(key), ..Range::default() }),
         };
         assert!(batch.push(id, &Request::Kv(op), None));
     }

@@ -13,6 +13,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod kv;
+mod results;
 mod socket;
 mod watch;
 
@@ -26,9 +27,10 @@ pub mod schema {
     include!("../../schema/generated/flotilla_generated.rs");
 }
 
-pub use batch::{BatchReader, BatchWriter, BatchedResult, ResultsWriter};
+pub use batch::{BatchReader, BatchWriter};
 pub use call::{Info, Invocation, put_error, put_request, reply_bytes_bound};
 pub use codec::{Decode, Encode, put_message};
 pub use frame::*;
+pub use results::{BatchedResult, ResultsWriter};
 pub use socket::{WriteBuffer, poll_read_with};
 pub use watch::{encode_event, put_watch_response};

@@ -27,7 +27,7 @@ pub(super) struct Connection {
     pub endpoint: Endpoint,
     pub is_dialled: bool,
     unwritten: Vec<u8>,
-    /// Calls that go after `unwritten`: gets, and puts, which a server takes whole if they are by themselves.
+    /// Calls that go after `unwritten`: gets and swaps, and puts, which a server takes whole if they are by themselves.
     batches: [BatchWriter; 2],
     /// It has asked for a core, and may send nothing until it is there.
     is_binding: bool,

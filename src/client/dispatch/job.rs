@@ -10,6 +10,7 @@ use super::stream::Stream;
 use super::{ConnectionId, JobKey};
 use crate::api::{self, LeaseRequest, Once, Reply, Request, Revision};
 use crate::client::Result;
+use crate::prefetch::prefetch;
 
 pub(super) struct Job {
     pub work: Work,
@@ -123,6 +124,11 @@ impl Job {
 pub(super) fn owner_of(jobs: &Slab<Job>, id: u64) -> Option<JobKey> {
     let key = id as u32 as usize;
     jobs.get(key).is_some_and(|job| job.attempt == id && id != 0).then_some(JobKey(key))
+}
+
+#[inline]
+pub(super) fn prefetch_owner(jobs: &Slab<Job>, id: u64) {
+    jobs.get(id as u32 as usize).into_iter().for_each(prefetch);
 }
 
 /// Numbers writes, and knows below which number the server may forget their results.

@@ -28,11 +28,15 @@ use self::send::Login;
 pub(super) use self::stream::{Item, Source};
 use super::{Cause, Config, Error, Result};
 use crate::api::{Reply, Request, Revision};
+use crate::prefetch::prefetch_bytes;
 
 /// Deadlines that fall this close together are found in one pass over the jobs.
 const DEADLINE_GRAIN: Duration = Duration::from_millis(5);
 /// Stands in for a timeout that is too long to add to the time.
 const TIMEOUT_MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// A waker usually points at its task, of which this much is loaded ahead of the wake.
+const TASK_BYTES: usize = 192;
 
 /// A job's place, which is its owner's until [`Dispatcher::release`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,7 +227,7 @@ impl Dispatcher {
         }
         let job = &mut self.jobs[key.0];
         (job.attempt, job.deadline) = (0, None);
-        self.woken.extend(job.waker.take());
+        self.woken.extend(job.waker.take().inspect(|waker| prefetch_bytes(waker.data(), TASK_BYTES)));
         match &mut job.work {
             Work::Stream(stream) => stream.end = Some(outcome.map(drop)),
             work => {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::job::{Work, owner_of};
+use super::job::{Work, owner_of, prefetch_owner};
 use super::{ConnectionId, Dispatcher, JobKey};
 use crate::api::{Error, Header, Reply};
 use crate::wire::{Deframer, Frame, Info, Kind, VERSION};
@@ -57,7 +57,10 @@ impl Dispatcher {
 
     fn handle_results(&mut self, id: ConnectionId, frame: &Frame<'_>) -> Result<(), Error> {
         let mut newest = Header::default();
-        for (attempt, header, result) in frame.results()? {
+        let results = frame.results()?;
+        // With thousands of calls under way, their jobs have left the cache by the time that they are answered.
+        results.clone().for_each(|(attempt, ..)| prefetch_owner(&self.jobs, attempt));
+        for (attempt, header, result) in results {
             let Some(key) = owner_of(&self.jobs, attempt).filter(|key| self.jobs[key.0].connection == Some(id)) else {
                 continue;
             };

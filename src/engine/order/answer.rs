@@ -4,10 +4,13 @@ use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::api::{Error, LeaseId, Once, Op, OpResult, Put, PutResult, Request, Response};
+use crate::api::{Error, Once, OpResult, PutResult, Request, Response};
 use crate::engine::types::{Encode, decode};
 
 pub const ANSWER_BYTES_MAX: usize = 2 << 20;
+
+/// What archiving adds to a small transaction. Room for it saves growing the buffer several times over.
+const LAYOUT_BYTES: usize = 512;
 
 /// A fingerprint of the request, whose lowest bit says instead whether the attempt was a retry. Members compare marks
 /// that others made, so the hashes are part of the log's format.
@@ -18,16 +21,12 @@ impl Mark {
     #[inline]
     pub fn of(request: &Request, once: &Once) -> Self {
         let is_retry = once.retry_since.is_some();
-        match request {
-            Request::Kv(Op::Put(Put {
-                key,
-                value,
-                lease: LeaseId::NONE,
-                prev_kv: false,
-                ignore_value: false,
-                ignore_lease: false,
-            })) => Self::of_put(key, value, is_retry),
-            _ => Self::new(xxh3_64(&request.encode()), is_retry),
+        match request.as_plain_put() {
+            Some((key, value)) => Self::of_put(key, value, is_retry),
+            None => Self::new(
+                xxh3_64(&request.encode_onto(Vec::with_capacity(request.size_bytes() + LAYOUT_BYTES))),
+                is_retry,
+            ),
         }
     }
 
@@ -39,6 +38,13 @@ impl Mark {
 
     fn new(fingerprint: u64, is_retry: bool) -> Self {
         Self(fingerprint & !1 | u64::from(is_retry))
+    }
+
+    /// With room for a small result after it.
+    fn to_buffer(self) -> Vec<u8> {
+        let mut buffer = Vec::with_capacity(size_of::<Self>() + 2 * size_of::<rkyv::Archived<Response>>());
+        buffer.extend_from_slice(&self.0.to_le_bytes());
+        buffer
     }
 
     pub(super) fn is_retry(self) -> bool {
@@ -72,7 +78,7 @@ impl Answer {
             return mark.map_or(Self::PlainPut, Self::MarkedPut);
         }
         let is_too_large = result.as_ref().is_ok_and(|response| response.size_bytes() > ANSWER_BYTES_MAX);
-        match mark.map(|mark| mark.0.to_le_bytes().to_vec()) {
+        match mark.map(Mark::to_buffer) {
             None if is_too_large => Self::TooLargeToKeep,
             None => Self::Encoded(result.encode().into()),
             Some(mark) if is_too_large => Self::Marked(mark.into()),

@@ -598,24 +598,29 @@ func (v ReplyBody) String() string {
 	return "ReplyBody(" + strconv.FormatInt(int64(v), 10) + ")"
 }
 
+// / A Swap is a Txn that compares the key's mod_revision for equality, and then puts the key, or else gets it. It is
+// / answered with the result of the one step that ran.
 type BatchOp byte
 
 const (
 	BatchOpPut             BatchOp = 0
 	BatchOpGet             BatchOp = 1
 	BatchOpSerializableGet BatchOp = 2
+	BatchOpSwap            BatchOp = 3
 )
 
 var EnumNamesBatchOp = map[BatchOp]string{
 	BatchOpPut:             "Put",
 	BatchOpGet:             "Get",
 	BatchOpSerializableGet: "SerializableGet",
+	BatchOpSwap:            "Swap",
 }
 
 var EnumValuesBatchOp = map[string]BatchOp{
 	"Put":             BatchOpPut,
 	"Get":             BatchOpGet,
 	"SerializableGet": BatchOpSerializableGet,
+	"Swap":            BatchOpSwap,
 }
 
 func (v BatchOp) String() string {
@@ -5324,7 +5329,7 @@ func TxnResultEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()
 }
 
-// / Many plain puts and gets, in columns with one entry for each call. It means what a REQUEST frame for each would.
+// / Many plain puts, gets and swaps, in columns with one entry for each call. It means what a REQUEST frame for each would.
 type Batch struct {
 	_tab flatbuffers.Table
 }
@@ -5512,7 +5517,7 @@ func (rcv *Batch) MutateData(j int, n byte) bool {
 	return false
 }
 
-// / With `session` and `done_below`, each put's Once; 0 for a call that has none. All are first attempts.
+// / With `session` and `done_below`, each write's Once; 0 for a call that has none. All are first attempts.
 func (rcv *Batch) Calls(j int) uint64 {
 	o := flatbuffers.UOffsetT(rcv._tab.Offset(14))
 	if o != 0 {
@@ -5530,7 +5535,7 @@ func (rcv *Batch) CallsLength() int {
 	return 0
 }
 
-// / With `session` and `done_below`, each put's Once; 0 for a call that has none. All are first attempts.
+// / With `session` and `done_below`, each write's Once; 0 for a call that has none. All are first attempts.
 func (rcv *Batch) MutateCalls(j int, n uint64) bool {
 	o := flatbuffers.UOffsetT(rcv._tab.Offset(14))
 	if o != 0 {
@@ -5564,8 +5569,36 @@ func (rcv *Batch) MutateDoneBelow(n uint64) bool {
 	return rcv._tab.MutateUint64Slot(18, n)
 }
 
+// / One entry for each Swap: the revision that it compares with.
+func (rcv *Batch) ModRevisions(j int) int64 {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(20))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.GetInt64(a + flatbuffers.UOffsetT(j*8))
+	}
+	return 0
+}
+
+func (rcv *Batch) ModRevisionsLength() int {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(20))
+	if o != 0 {
+		return rcv._tab.VectorLen(o)
+	}
+	return 0
+}
+
+// / One entry for each Swap: the revision that it compares with.
+func (rcv *Batch) MutateModRevisions(j int, n int64) bool {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(20))
+	if o != 0 {
+		a := rcv._tab.Vector(o)
+		return rcv._tab.MutateInt64(a+flatbuffers.UOffsetT(j*8), n)
+	}
+	return false
+}
+
 func BatchStart(builder *flatbuffers.Builder) {
-	builder.StartObject(8)
+	builder.StartObject(9)
 }
 func BatchAddIds(builder *flatbuffers.Builder, ids flatbuffers.UOffsetT) {
 	builder.PrependUOffsetTSlot(0, flatbuffers.UOffsetT(ids), 0)
@@ -5608,6 +5641,12 @@ func BatchAddSession(builder *flatbuffers.Builder, session uint64) {
 }
 func BatchAddDoneBelow(builder *flatbuffers.Builder, doneBelow uint64) {
 	builder.PrependUint64Slot(7, doneBelow, 0)
+}
+func BatchAddModRevisions(builder *flatbuffers.Builder, modRevisions flatbuffers.UOffsetT) {
+	builder.PrependUOffsetTSlot(8, flatbuffers.UOffsetT(modRevisions), 0)
+}
+func BatchStartModRevisionsVector(builder *flatbuffers.Builder, numElems int) flatbuffers.UOffsetT {
+	return builder.StartVector(8, numElems, 8)
 }
 func BatchEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()

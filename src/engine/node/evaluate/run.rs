@@ -3,8 +3,9 @@
 //! The calls are first all decided, then numbered in one step, then applied. Each must see the effects of those before
 //! it, so one that may depend on an earlier call waits for the next round of the three.
 
+use super::puts::gather_puts;
 use super::{EffectBuffer, Evaluated, Evaluator, must_leave_receipt};
-use crate::api::{Error, Op, Put, Request, Response};
+use crate::api::{Error, Op, OpResult, Put, PutResult, Request, Response, Revision};
 use crate::engine::mvcc::Plan;
 use crate::engine::node::epoch::Epoch;
 use crate::engine::node::mail::Outbox;
@@ -87,6 +88,16 @@ pub(in crate::engine::node) fn evaluate_run<'c>(
     let Some(mut evaluator) = Evaluator::begin(node, epoch, now, shards, effects) else { return false };
     if node.is_applying(shards) {
         return false;
+    }
+    if shards.len() == 1
+        && let Some(last) = gather_puts(calls.clone()).and_then(|batch| evaluator.put_all(batch, out))
+    {
+        for (place, later) in (0..calls.count() as i64).rev().enumerate() {
+            let (result, revision) =
+                (Ok(Response::Kv(OpResult::Put(PutResult::default()))), Revision(last.revision.0 - later));
+            conclude(place, Some(Evaluated { result, revision, visible_at: last.seq, has_written: true }));
+        }
+        return true;
     }
     let held = evaluator.held_spans();
     warm(&evaluator.loans, shards, node.shards.len(), calls.clone().map(op_of), true);

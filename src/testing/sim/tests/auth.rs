@@ -2,7 +2,7 @@ use bytes::Bytes;
 
 use super::story::{seconds, story};
 use crate::api::{Access, AuthRequest, Error, Op, Outcome, Password, Permission, Put, Request, Span, Txn};
-use crate::engine::node::Call;
+use crate::engine::node::{Call, ClientId};
 use crate::engine::types::Caller;
 use crate::testing::sim::requests::{get, put, put_leased};
 use crate::testing::sim::{Cluster, Crash};
@@ -32,6 +32,22 @@ fn call_as(cluster: &mut Cluster, place: usize, name: &'static str, op: Op) -> O
     let ticket =
         cluster.submit(place, Call { caller: Caller::Certificate(Bytes::from(name)), ..Request::Kv(op).into() });
     cluster.wait(ticket)
+}
+
+#[test]
+fn puts_that_arrive_together_each_need_their_own_permission() {
+    story(1, |cluster| {
+        enable(cluster);
+        add_user(cluster, "app");
+        let put_as = |name: &'static str| Call {
+            caller: Caller::Certificate(name.into()),
+            ..Request::Kv(put("k", name)).into()
+        };
+        let primary = cluster.wait_for_primary();
+        let tickets = cluster.submit_together(ClientId::default(), primary, vec![put_as("root"), put_as("app")]);
+        let errors = Vec::from_iter(tickets.into_iter().map(|ticket| cluster.wait(ticket).err()));
+        assert_eq!(errors, [None, Some(Error::PermissionDenied)]);
+    });
 }
 
 #[test]

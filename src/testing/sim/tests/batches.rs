@@ -1,6 +1,8 @@
 //! Calls that arrive together are numbered together, and each still sees those before it.
 
-use crate::api::{Compare, Error, Once, Op, OpResult, Outcome, Put, Request, Response, Revision, Txn};
+use crate::api::{
+    Compare, CompareTarget, Error, Once, Op, OpResult, Outcome, Put, Request, Response, Revision, Txn, shard_of_key,
+};
 use crate::engine::node::{Call, ClientId};
 use crate::testing::sim::{Cluster, Crash, Setup};
 
@@ -76,4 +78,24 @@ fn two_attempts_of_one_write_in_one_batch_apply_once() {
     let attempt = || Call { once, ..call(Put::new("a", "1")) };
     let outcomes = run_together(1, vec![attempt(), attempt(), call(Put::new("b", "2"))]);
     assert_eq!(revisions(&outcomes), [Ok(2), Ok(2), Ok(3)]);
+    assert_eq!(revisions(&run_together(1, vec![attempt(), attempt()])), [Ok(2), Ok(2)]);
+}
+
+#[test]
+fn puts_for_several_shards_make_one_record_in_each() {
+    let mut cluster = Cluster::new(Setup { shards: 2, ..Setup::new(1) });
+    let primary = cluster.wait_for_primary();
+    cluster.settle();
+    let before = cluster.node(primary).unwrap().served().unwrap().seq.0;
+    let keys = |shard| (0..).map(|key: u8| key.to_string()).filter(move |key| shard_of_key(key.as_bytes(), 2) == shard);
+    let keys: Vec<_> = keys(0).zip(keys(1)).take(2).flat_map(<[_; 2]>::from).collect();
+    let puts = keys.iter().map(|key| call(Put::new(key.clone(), ""))).collect();
+    let tickets = cluster.submit_together(ClientId::default(), primary, puts);
+    let outcomes: Vec<_> = tickets.into_iter().map(|ticket| cluster.wait(ticket)).collect();
+    assert_eq!(cluster.node(primary).unwrap().served().unwrap().seq.0, before + 2);
+    for (key, revision) in keys.into_iter().zip(revisions(&outcomes)) {
+        let is_of_its_put = Compare::equal(key, CompareTarget::Mod(Revision(revision.unwrap())));
+        let response = cluster.ask(&Request::Kv(Txn::when([is_of_its_put]).into())).unwrap().response;
+        assert!(matches!(response, Response::Kv(OpResult::Txn(txn)) if txn.succeeded));
+    }
 }
