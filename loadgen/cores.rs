@@ -16,27 +16,29 @@ use crate::terminal::say;
 /// Servers are known by name, since another user's sockets can't be traced to a process.
 const SERVER_NAMES: [&str; 3] = ["flotilla", "etcd", "valkey-server"];
 
-type Cores = BTreeSet<usize>;
+pub type Cores = BTreeSet<usize>;
 
-/// The cores for the load threads. The calling thread moves off the servers' cores too.
-pub fn choose(options: &Options, endpoints: &[Endpoint]) -> anyhow::Result<Vec<usize>> {
+/// The cores that each load thread may use. The calling thread moves off the servers' cores too.
+pub fn choose(options: &Options, endpoints: &[Endpoint]) -> anyhow::Result<Vec<Cores>> {
     let allowed = affinity(None).context("can't read the list of cores")?;
     let free = left_free(&allowed, &server_affinities(&options.server_pids, endpoints));
     let mut cores = options.load.cores.iter().cloned().flatten().unique().collect_vec();
     for core in &cores {
         ensure!(allowed.contains(core), "--cores names core {core}, which this process may not use");
     }
+    let is_sharing = cores.is_empty() && free.is_empty();
+    if is_sharing {
+        say("a server on this host is pinned to every core, so the generator shares them");
+    }
     if cores.is_empty() {
-        if free.is_empty() {
-            say("a server on this host is pinned to every core, so the generator shares them");
-        }
         cores = default_cores(&allowed, &free);
     }
     if !free.is_empty() {
         pin(free.into_iter().chain(cores.iter().copied()))?;
     }
     cores.truncate(options.load.connections.min(options.load.in_flight));
-    Ok(cores)
+    // Pinned beside one of the server's threads, it would slow that one alone, and all others would wait for it.
+    Ok(cores.into_iter().map(|core| if is_sharing { allowed.clone() } else { [core].into() }).collect())
 }
 
 /// Keeps the calling thread to these cores.

@@ -10,36 +10,22 @@ use crate::options::Distribution;
 
 const DIGITS: usize = 10;
 const ZIPF_EXPONENT: f64 = 0.99;
-/// Keys that don't fit in this are spelled each time.
-const SPELLED_BYTES_MAX: usize = 256 << 20;
 
 /// Numbered keys, dealt in turn to one or more prefixes. Within a prefix, they sort by number.
 pub struct Keys {
     prefixes: Vec<Bytes>,
     count: usize,
-    /// The first keys, end to end, so that using one costs neither an allocation nor a reference count.
-    spelled: &'static [u8],
-    key_bytes: usize,
     /// For Zipf's law: the weight of each key and all before it.
     cumulative_weights: Option<Vec<f64>>,
 }
 
 impl Keys {
-    /// The prefixes are of one length.
     pub fn new(prefixes: Vec<Bytes>, count: usize, distribution: Distribution) -> Self {
         let cumulative_weights = (distribution != Distribution::Uniform).then(|| {
             let weights = (1..=count).map(|rank| (rank as f64).powf(-ZIPF_EXPONENT));
             weights.scan(0.0, |sum, weight| Some(*sum + weight).inspect(|next| *sum = *next)).collect()
         });
-        let key_bytes = prefixes[0].len() + DIGITS;
-        let spelled_count = count.min(SPELLED_BYTES_MAX / key_bytes);
-        let mut spelled = Vec::with_capacity(spelled_count * key_bytes);
-        for (number, prefix) in prefixes.iter().cycle().take(spelled_count).enumerate() {
-            spelled.extend_from_slice(prefix);
-            spelled.extend_from_slice(&digits(number));
-        }
-        assert_eq!(spelled.len(), spelled_count * key_bytes, "the prefixes are of one length");
-        Self { prefixes, count, spelled: spelled.leak(), key_bytes, cumulative_weights }
+        Self { prefixes, count, cumulative_weights }
     }
 
     pub fn count(&self) -> usize {
@@ -60,9 +46,9 @@ impl Keys {
 
     #[inline]
     pub fn key(&self, number: usize) -> Bytes {
-        match self.spelled.get(number * self.key_bytes..(number + 1) * self.key_bytes) {
-            Some(key) => Bytes::from_static(key),
-            None => numbered(&self.prefixes[number % self.prefixes.len()], number),
+        match self.prefixes.as_slice() {
+            [only] => numbered(only, number),
+            prefixes => numbered(&prefixes[number % prefixes.len()], number),
         }
     }
 
@@ -82,7 +68,10 @@ fn digits(mut number: usize) -> [u8; DIGITS] {
 }
 
 pub fn numbered(prefix: &[u8], number: usize) -> Bytes {
-    [prefix, &digits(number)].concat().into()
+    let mut key = Vec::with_capacity(prefix.len() + DIGITS);
+    key.extend_from_slice(prefix);
+    key.extend_from_slice(&digits(number));
+    key.into()
 }
 
 /// The inverse of [`numbered`].
@@ -128,10 +117,9 @@ mod tests {
     }
 
     #[test]
-    fn a_key_is_the_same_whether_or_not_it_was_spelled_ahead() {
-        let [few, many] = [3, 9].map(|count| Keys::new(vec!["/a/".into(), "/b/".into()], count, Distribution::Uniform));
-        assert!((0..9).all(|number| few.key(number) == many.key(number)));
-        assert_eq!(few.key(3), "/b/0000000003");
+    fn keys_are_dealt_to_the_prefixes_in_turn() {
+        let keys = Keys::new(vec!["/a/".into(), "/b/".into()], 9, Distribution::Uniform);
+        assert_eq!([keys.key(2), keys.key(3)], ["/a/0000000002", "/b/0000000003"]);
     }
 
     #[test]

@@ -33,9 +33,9 @@ pub fn run<C: Connection>(plan: Plan) -> anyhow::Result<()> {
     let config = options.target.access.config()?;
     let cores = crate::cores::choose(&options, &config.endpoints)?;
     if options.workload.runs_once() {
-        crate::cores::pin(cores.iter().copied())?;
+        crate::cores::pin(cores.iter().flatten().copied())?;
     }
-    settings.insert("cores".into(), cores.iter().join(","));
+    settings.insert("cores".into(), cores.iter().flatten().unique().join(","));
 
     let runtime = event_loop()?;
     let dialer = runtime.block_on(Dialer::new::<C>(&options.target, config))?;

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::backend::{Connection, Dialer};
 use crate::clock::{SECOND_NS, nanoseconds, now_ns, seconds};
+use crate::cores::Cores;
 use crate::guard::Guard;
 use crate::recorder::{Schedule, Slice};
 use crate::results::{Interval, Run, Summary, Timeline};
@@ -37,7 +38,7 @@ pub struct Rig<'a, C> {
     pub workload: &'a Arc<Workload>,
     pub dialer: &'a Dialer,
     pub guard: &'a Guard<'a, C>,
-    pub cores: &'a [usize],
+    pub cores: &'a [Cores],
 }
 
 type Thread = JoinHandle<anyhow::Result<Option<f64>>>;
@@ -79,7 +80,7 @@ impl<C: Connection> Rig<'_, C> {
     ) -> anyhow::Result<(Thread, oneshot::Receiver<Readiness>)> {
         let (workload, dialer) = (Arc::clone(self.workload), self.dialer.clone());
         let share = Share { index, count: self.cores.len() };
-        let thread = LoadThread { workload, dialer, slices, rate, share, core: self.cores[index] };
+        let thread = LoadThread { workload, dialer, slices, rate, share, cores: self.cores[index].clone() };
         let (ready, readiness) = oneshot::channel();
         Ok((std::thread::Builder::new().name(format!("load-{index}")).spawn(|| thread.run::<C>(ready))?, readiness))
     }

@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::backend::{Connection, Dialer};
 use crate::clock::{nanoseconds, now_ns};
+use crate::cores::Cores;
 use crate::pacer::Pacer;
 use crate::recorder::{Recorder, Schedule, Slice};
 use crate::tally::Operation;
@@ -58,7 +59,7 @@ pub struct LoadThread {
     pub slices: UnboundedSender<Slice>,
     pub rate: Option<usize>,
     pub share: Share,
-    pub core: usize,
+    pub cores: Cores,
 }
 
 /// What the tasks of one thread share.
@@ -75,7 +76,7 @@ impl LoadThread {
     /// Tells `ready` when the load can start, or why it can't. Returns the percentage of the measured time in which
     /// the thread had work, if the kernel tells.
     pub fn run<C: Connection>(self, ready: oneshot::Sender<Readiness>) -> anyhow::Result<Option<f64>> {
-        let assembled = crate::cores::pin([self.core]).and_then(|()| {
+        let assembled = crate::cores::pin(self.cores.iter().copied()).and_then(|()| {
             let runtime = event_loop()?;
             Ok((runtime.block_on(self.assemble::<C>())?, runtime))
         });
