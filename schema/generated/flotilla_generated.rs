@@ -4819,6 +4819,120 @@ impl ::core::fmt::Debug for ShardStatus<'_> {
       ds.finish()
   }
 }
+pub enum CatchUpOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A member that is new, rebuilt or far behind, and is being sent the data.
+pub struct CatchUp<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CatchUp<'a> {
+  type Inner = CatchUp<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CatchUp<'a> {
+  pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PERCENT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CatchUp { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CatchUpArgs
+  ) -> ::flatbuffers::WIPOffset<CatchUp<'bldr>> {
+    let mut builder = CatchUpBuilder::new(_fbb);
+    builder.add_member(args.member);
+    builder.add_percent(args.percent);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn member(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CatchUp::VT_MEMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn percent(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(CatchUp::VT_PERCENT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CatchUp<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+     .visit_field::<u8>("percent", Self::VT_PERCENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CatchUpArgs {
+    pub member: u64,
+    pub percent: u8,
+}
+impl<'a> Default for CatchUpArgs {
+  #[inline]
+  fn default() -> Self {
+    CatchUpArgs {
+      member: 0,
+      percent: 0,
+    }
+  }
+}
+
+pub struct CatchUpBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CatchUpBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_member(&mut self, member: u64) {
+    self.fbb_.push_slot::<u64>(CatchUp::VT_MEMBER, member, 0);
+  }
+  #[inline]
+  pub fn add_percent(&mut self, percent: u8) {
+    self.fbb_.push_slot::<u8>(CatchUp::VT_PERCENT, percent, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CatchUpBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CatchUpBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CatchUp<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CatchUp<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CatchUp");
+      ds.field("member", &self.member());
+      ds.field("percent", &self.percent());
+      ds.finish()
+  }
+}
 pub enum StatusOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4845,6 +4959,7 @@ impl<'a> Status<'a> {
   pub const VT_COMPACT_REVISION: ::flatbuffers::VOffsetT = 16;
   pub const VT_ALARMS: ::flatbuffers::VOffsetT = 18;
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CATCH_UPS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4861,6 +4976,7 @@ impl<'a> Status<'a> {
     builder.add_quota_bytes(args.quota_bytes);
     builder.add_size_bytes(args.size_bytes);
     builder.add_primary(args.primary);
+    if let Some(x) = args.catch_ups { builder.add_catch_ups(x); }
     if let Some(x) = args.shards { builder.add_shards(x); }
     if let Some(x) = args.alarms { builder.add_alarms(x); }
     if let Some(x) = args.version { builder.add_version(x); }
@@ -4933,6 +5049,14 @@ impl<'a> Status<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShardStatus>>>>(Status::VT_SHARDS, None)}
   }
+  /// Only the primary has any.
+  #[inline]
+  pub fn catch_ups(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<CatchUp<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<CatchUp>>>>(Status::VT_CATCH_UPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Status<'_> {
@@ -4950,6 +5074,7 @@ impl ::flatbuffers::Verifiable for Status<'_> {
      .visit_field::<i64>("compact_revision", Self::VT_COMPACT_REVISION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Alarm>>>("alarms", Self::VT_ALARMS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShardStatus>>>>("shards", Self::VT_SHARDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<CatchUp>>>>("catch_ups", Self::VT_CATCH_UPS, false)?
      .finish();
     Ok(())
   }
@@ -4964,6 +5089,7 @@ pub struct StatusArgs<'a> {
     pub compact_revision: i64,
     pub alarms: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Alarm>>>,
     pub shards: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShardStatus<'a>>>>>,
+    pub catch_ups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<CatchUp<'a>>>>>,
 }
 impl<'a> Default for StatusArgs<'a> {
   #[inline]
@@ -4978,6 +5104,7 @@ impl<'a> Default for StatusArgs<'a> {
       compact_revision: 0,
       alarms: None,
       shards: None,
+      catch_ups: None,
     }
   }
 }
@@ -5024,6 +5151,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatusBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Status::VT_SHARDS, shards);
   }
   #[inline]
+  pub fn add_catch_ups(&mut self, catch_ups: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<CatchUp<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Status::VT_CATCH_UPS, catch_ups);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StatusBuilder {
@@ -5050,6 +5181,7 @@ impl ::core::fmt::Debug for Status<'_> {
       ds.field("compact_revision", &self.compact_revision());
       ds.field("alarms", &self.alarms());
       ds.field("shards", &self.shards());
+      ds.field("catch_ups", &self.catch_ups());
       ds.finish()
   }
 }

@@ -81,6 +81,17 @@ wire_types! {
         pub compact_revision: Revision,
         pub alarms: Vec<Alarm>,
         pub shards: Vec<ShardStatus>,
+        /// Only the primary has any. Members never send each other a status, so it is no part of their format.
+        #[cfg_attr(feature = "engine", rkyv(with = rkyv::with::Skip))]
+        pub catch_ups: Vec<CatchUp>,
+    }
+
+    /// A member that is new, rebuilt or far behind, and is being sent the data.
+    #[derive(Copy)]
+    pub struct CatchUp {
+        pub member: MemberId,
+        /// Below 100.
+        pub percent: u8,
     }
 
     #[derive(Copy, Default)]

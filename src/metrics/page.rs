@@ -95,6 +95,15 @@ impl Page {
         ] {
             self.add(name, help, [], [([], value as f64)]);
         }
+        let percent = |id| status.catch_ups.iter().find(|it| it.member == id).map_or(100, |it| it.percent);
+        let members = node.meta().members;
+        let led = members.iter().filter(|_| status.primary == Some(header.member));
+        self.add(
+            "flotilla_member_catch_up_ratio",
+            "On the primary: below 1 while a member is being sent the data.",
+            ["member"],
+            led.map(|member| ([member.id.to_string()], f64::from(percent(member.id)) / 100.0)),
+        );
         let alarms = [("NOSPACE", AlarmKind::NoSpace), ("CORRUPT", AlarmKind::Corrupt)];
         self.add(
             "flotilla_alarm",
@@ -144,6 +153,9 @@ impl Page {
         add("flotilla_shard_memory_bytes", "The memory that its data takes.", |status, _| status.size_bytes as f64);
         add("flotilla_shard_disk_bytes", "Its log and checkpoints on disk.", |status, _| status.disk_bytes as f64);
         add("flotilla_shard_log_memory_bytes", "Its log in memory.", |_, counters| counters.log_bytes.get() as f64);
+        add("flotilla_shard_incoming_snapshot_bytes", "What has come of a snapshot.", |_, counters| {
+            counters.incoming_bytes.get() as f64
+        });
         add("flotilla_shard_queue_depth", "Records that wait to be committed.", |_, counters| {
             counters.records_uncommitted.get() as f64
         });

@@ -73,7 +73,8 @@ structs! {
     MemberList { added members }
     Alarm { member kind }
     ReplicaHash { hash revision compact_revision }
-    Status { version primary is_learner size_bytes quota_bytes seq compact_revision alarms shards }
+    Status { version primary is_learner size_bytes quota_bytes seq compact_revision alarms shards catch_ups }
+    CatchUp { member percent }
     ShardStatus { core term last_index commit_index applied_index keys size_bytes disk_bytes records_total batches_total }
     Permission { access span }
     WatchCreate { span start_revision id prev_kv no_puts no_deletes progress_notify fragment }
@@ -84,6 +85,7 @@ alternatives! { rng;
     bool => [true, false];
     i64 => [0, rng.i64(..)];
     u64 => [0, rng.u64(..)];
+    u8 => [0, rng.u8(..)];
     u32 => [0, rng.u32(..)];
     ClusterId => [Self(rng.u64(1..))];
     MemberId => [Self(rng.u64(1..))];

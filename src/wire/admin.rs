@@ -202,6 +202,15 @@ translate!(ShardStatus as ShardStatus(ShardStatusArgs) {
     }
 });
 
+translate!(CatchUp as CatchUp(CatchUpArgs) {
+    encode(catch_up, builder) {
+        Args { member: catch_up.member.0, percent: catch_up.percent }
+    }
+    decode(table, _) {
+        Self { member: MemberId(table.member()), percent: table.percent() }
+    }
+});
+
 translate!(Status as Status(StatusArgs) {
     encode(status, builder) {
         Args {
@@ -214,6 +223,7 @@ translate!(Status as Status(StatusArgs) {
             compact_revision: status.compact_revision.0,
             alarms: encode_alarms(builder, &status.alarms),
             shards: encode_list(builder, &status.shards),
+            catch_ups: encode_list(builder, &status.catch_ups),
         }
     }
     decode(table, source) {
@@ -227,6 +237,7 @@ translate!(Status as Status(StatusArgs) {
             compact_revision: Revision(table.compact_revision()),
             alarms: decode_alarms(table.alarms())?,
             shards: source.list(table.shards())?,
+            catch_ups: source.list(table.catch_ups())?,
         }
     }
 });

@@ -82,3 +82,9 @@ tests:
       - {series: 'flotilla_members_replaced_total{job="flotilla"}', values: 0x10 1x10}
     promql_expr_test:
       - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaMemberReplaced"}', value: 1}]}
+  - interval: 1m
+    input_series:
+      - {series: 'flotilla_member_catch_up_ratio{job="flotilla", member="slow"}', values: 0+0.01x20}
+      - {series: 'flotilla_member_catch_up_ratio{job="flotilla", member="quick"}', values: 0+0.25x4 1x15}
+    promql_expr_test:
+      - {expr: 'sum by (alertname) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{labels: '{alertname="FlotillaMemberCatchingUp"}', value: 1}]}

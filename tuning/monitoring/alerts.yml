@@ -65,6 +65,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A member had lost its data, and this primary replaced it. Find out why.
+      - alert: FlotillaMemberCatchingUp
+        expr: flotilla_member_catch_up_ratio{job="flotilla"} < 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Member {{ $labels.member }} is still being sent the data, and has {{ $value | humanizePercentage }} of it.
       - alert: FlotillaOverloaded
         expr: rate(flotilla_requests_refused_total{job="flotilla"}[1m]) > 0
         for: 5m

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::member::alarm_text;
 use super::quorum::is_for_no_primary;
 use crate::api::{
-    Alarm, AlarmKind, AlarmRequest, Error, Member, MemberRequest, ReplicaHash, Revision, ShardStatus, Status,
+    Alarm, AlarmKind, AlarmRequest, CatchUp, Error, Member, MemberRequest, ReplicaHash, Revision, ShardStatus, Status,
 };
 use crate::cli::connection::connect_to;
 use crate::cli::exit::complain;
@@ -120,15 +120,23 @@ pub fn is_primary(status: &Answer<Status>) -> bool {
     status.primary == Some(status.header.member)
 }
 
-pub fn role(member: &Member, status: Option<&Answer<Status>>) -> &'static str {
-    match status {
+/// `catch_ups` are the primary's.
+pub fn role(member: &Member, status: Option<&Answer<Status>>, catch_ups: &[CatchUp]) -> String {
+    let catch_up = catch_ups.iter().find(|catch_up| catch_up.member == member.id);
+    let role = match status {
+        None if member.name.is_empty() && catch_up.is_some_and(|it| it.percent > 0) => "joining",
         None if member.name.is_empty() => "unstarted",
         // A successor is listed with its forerunner's name, and publishes its URLs once it has caught up.
         None if member.client_urls.is_empty() => "rebuilding",
+        None if catch_up.is_some_and(|it| it.percent > 0) => "catching up",
         None => "unreachable",
         Some(status) if is_primary(status) => "primary",
         Some(status) if status.is_learner => "learner",
         Some(_) => "follower",
+    };
+    match catch_up.filter(|catch_up| catch_up.percent > 0) {
+        Some(CatchUp { percent, .. }) => format!("{role} {percent}%"),
+        None => role.into(),
     }
 }
 
@@ -263,6 +271,7 @@ pub async fn defragment(targets: Targets, client: &Client, config: &Config, out:
 }
 
 fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out: &mut Printer) -> io::Result<()> {
+    let primary = statuses.iter().map(|(_, status)| status).find(|status| is_primary(status));
     let rows = members.iter().map(|member| {
         let status = statuses.iter().map(|(_, status)| status).find(|status| status.header.member == member.id);
         let cell = |show: fn(&Answer<Status>) -> String| status.map(show).unwrap_or_default();
@@ -270,7 +279,7 @@ fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out
             member.name.clone(),
             member.id.to_string(),
             member.client_urls.join(","),
-            role(member, status).into(),
+            role(member, status, primary.map_or(&[], |primary| &primary.catch_ups)),
             cell(|status| status.header.term.to_string()),
             cell(|status| status.header.revision.to_string()),
             cell(|status| format!("{} of {}", size(status.size_bytes), size(status.quota_bytes))),
@@ -278,7 +287,7 @@ fn print_overview(members: &[Member], statuses: &[(String, Answer<Status>)], out
         ]
     });
     out.rows(["NAME", "ID", "CLIENT ADDRS", "ROLE", "TERM", "REVISION", "SIZE", "ERRORS"], rows)?;
-    let Some((_, primary)) = statuses.iter().find(|(_, status)| is_primary(status)) else { return Ok(()) };
+    let Some(primary) = primary else { return Ok(()) };
     let rows = primary.shards.iter().enumerate().map(|(number, shard)| {
         let [number, core, keys, commit] =
             [number as u64, shard.core.into(), shard.keys, shard.commit_index].map(|count| count.to_string());

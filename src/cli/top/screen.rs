@@ -6,7 +6,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
 
 use super::Sample;
-use crate::api::{Member, ShardStatus, Status};
+use crate::api::{CatchUp, Member, ShardStatus, Status};
 use crate::cli::output::printable;
 use crate::cli::store::endpoint::{is_primary, role, size, troubles};
 use crate::client::Answer;
@@ -47,8 +47,9 @@ pub(super) fn render(samples: &[Sample], earlier: &[Sample]) -> String {
     let lead = trends.max_by_key(|(_, trend)| (trend.now.header.term, is_primary(trend.now), trend.now.seq));
     let mut parts = Vec::new();
     parts.push(lead.map_or("No member answers.".into(), |(_, trend)| headline(trend)));
-    parts.push(members(samples, lead.map_or(0, |(_, trend)| trend.now.seq)));
-    parts.push(complaints(samples));
+    let catch_ups = lead.map_or(&[][..], |(_, trend)| &trend.now.catch_ups);
+    parts.push(members(samples, lead.map_or(0, |(_, trend)| trend.now.seq), catch_ups));
+    parts.push(complaints(samples, catch_ups));
     parts.extend(lead.map(|(sample, trend)| format!("Shards on {}\n{}", name(&sample.member), shards(trend))));
     parts.iter().filter(|part| !part.is_empty()).join("\n\n")
 }
@@ -68,13 +69,13 @@ fn headline(trend: Trend) -> String {
     )
 }
 
-fn members(samples: &[Sample], newest_seq: u64) -> String {
+fn members(samples: &[Sample], newest_seq: u64, catch_ups: &[CatchUp]) -> String {
     let rows = samples.iter().map(|Sample { member, status, round_trip, .. }| {
         let status = status.as_ref().ok();
         let cell = |show: &dyn Fn(&Status) -> String| status.map_or(UNKNOWN.into(), |status| show(status));
         [
             name(member),
-            role(member, status).into(),
+            role(member, status, catch_ups),
             cell(&|status| one_line(&status.version)),
             cell(&|status| newest_seq.saturating_sub(status.seq).to_string()),
             cell(&|status| size(status.size_bytes)),
@@ -87,9 +88,11 @@ fn members(samples: &[Sample], newest_seq: u64) -> String {
 }
 
 /// Every member reports every alarm, so each text is shown once, with all who said it.
-fn complaints(samples: &[Sample]) -> String {
+fn complaints(samples: &[Sample], catch_ups: &[CatchUp]) -> String {
     let mut sayers = BTreeMap::<String, Vec<String>>::new();
-    for Sample { member, status, .. } in samples {
+    // One that is being sent the data can't answer yet, and its role says so.
+    let is_expected = |it: &&Sample| it.status.is_ok() || catch_ups.iter().all(|other| other.member != it.member.id);
+    for Sample { member, status, .. } in samples.iter().filter(is_expected) {
         for text in status.as_ref().map_or_else(|error| vec![error.clone()], |status| troubles(status)) {
             sayers.entry(one_line(&text)).or_default().push(name(member));
         }

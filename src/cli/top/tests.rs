@@ -1,5 +1,5 @@
 use super::*;
-use crate::api::{Header, MemberId, Revision, ShardStatus, Term};
+use crate::api::{CatchUp, Header, MemberId, Revision, ShardStatus, Term};
 
 /// Member `id`, which follows member 1 and has taken `writes` writes, in batches of 4.
 fn sample_of(id: u64, name: &str, writes: u64, taken: Instant) -> Sample {
@@ -23,10 +23,15 @@ fn assert_has_line(screen: &str, words: &str) {
 }
 
 #[test]
-fn a_successor_that_has_yet_to_publish_its_urls_is_shown_as_rebuilding() {
+fn a_successor_that_has_yet_to_publish_its_urls_is_shown_as_rebuilding_with_its_progress() {
     let mut successor = Sample { status: Err("no client URL".into()), ..sample_of(3, "c", 0, Instant::now()) };
     successor.member.client_urls.clear();
-    assert_has_line(&screen::render(&[successor], &[]), "c rebuilding - - - - - -");
+    let mut samples = [successor, sample_of(1, "a", 9, Instant::now())];
+    assert_has_line(&screen::render(&samples, &[]), "c rebuilding - - - - - -");
+    samples[1].status.as_mut().unwrap().result.catch_ups.push(CatchUp { member: MemberId(3), percent: 42 });
+    let screen = screen::render(&samples, &[]);
+    assert_has_line(&screen, "c rebuilding 42% - - - - - -");
+    assert!(!screen.contains('!'), "{screen}");
 }
 
 #[test]

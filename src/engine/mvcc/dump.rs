@@ -51,6 +51,9 @@ pub struct Dump {
     next_change: Place,
     /// The first key not written, until all are.
     next_key: Option<Vec<u8>>,
+    /// The memory of the versions written so far, and of all that the partition had at the start.
+    written_bytes: u64,
+    version_bytes: u64,
 }
 
 impl Dump {
@@ -58,7 +61,12 @@ impl Dump {
         let (history, discarded) = (&partition.ledger.history, partition.discarded);
         assert!(discarded <= revision, "a dump's revision is still held");
         let changes = history.first_above(discarded.previous())..history.first_above(revision);
-        Self { revision, discarded, next_change: changes.start, changes, next_key: Some(Vec::new()) }
+        let (next_change, next_key, version_bytes) = (changes.start, Some(Vec::new()), partition.ledger.version_bytes);
+        Self { revision, discarded, next_change, changes, next_key, written_bytes: 0, version_bytes }
+    }
+
+    pub fn percent_written(&self) -> u8 {
+        (100 * self.written_bytes / self.version_bytes.max(1)).min(100) as u8
     }
 
     /// Appends a chunk to `onto`: of about `bytes_max`, or one version larger. There is always a first chunk.
@@ -74,6 +82,8 @@ impl Dump {
         } else {
             self.fill_keys(partition, &start, &mut chunk, &mut bytes, bytes_max)
         };
+        let changed = chunk.changes.iter().flat_map(|change| change.replaced.iter().chain([&change.kv]));
+        self.written_bytes += changed.chain(&chunk.unchanged).map(|kv| kv.size_bytes()).sum::<u64>();
         onto.reserve(bytes);
         Some(chunk.encode_onto(onto))
     }

@@ -53,6 +53,10 @@ impl ImageWriter {
         }
     }
 
+    pub fn percent_written(&self) -> u8 {
+        self.keys.percent_written()
+    }
+
     pub fn next_chunk(&mut self, partition: &Partition, chunk_bytes: usize) -> Option<Vec<u8>> {
         if let Some(chunk) = self.ready.pop() {
             return Some(chunk);

@@ -4,13 +4,15 @@
 //! groups do what they do for any removal and any add: they drop the old voter, and give the new one its vote when it
 //! has caught up.
 
+use std::collections::BTreeMap;
+
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::Node;
 use super::mail::{COORDINATOR_CORE, CoordinatorEvent, Outbox};
 use super::report::Report;
 use super::shard_state::Policy;
-use crate::api::{Member, MemberId};
+use crate::api::{CatchUp, Member, MemberId};
 use crate::engine::meta::{Format, MetaChange};
 
 /// Why a member whose files pass every checksum must be rebuilt all the same.
@@ -79,6 +81,31 @@ impl Node {
     /// True if the member votes in every group, by this node's logs.
     pub fn has_vote(&self, member: MemberId) -> bool {
         self.every_report(|report| report.has_voter(member))
+    }
+
+    /// On the primary: the members that have yet to get a snapshot of some shard.
+    pub fn catch_ups(&self) -> Vec<CatchUp> {
+        let mut lacking_percent = BTreeMap::<MemberId, usize>::new();
+        for shard in &self.shards {
+            for seat in &shard.report.lock().seats {
+                if let Some(percent) = seat.snapshot_percent {
+                    *lacking_percent.entry(seat.member).or_default() += usize::from(100 - percent);
+                }
+            }
+        }
+        let percent = |lacking: usize| (100 - lacking.div_ceil(self.shards.len()).max(1)) as u8;
+        lacking_percent.into_iter().map(|(member, lacking)| CatchUp { member, percent: percent(lacking) }).collect()
+    }
+
+    /// The entries that are committed and durable here, over all shards. From now on [`Self::log_entries`] is never
+    /// less, in this process or a later one, unless the disk loses what it had made durable.
+    pub fn kept_entries(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.report.lock().kept.0).sum()
+    }
+
+    /// The logs' last indexes, summed.
+    pub fn log_entries(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.report.lock().last.0).sum()
     }
 
     /// The node stops serving at once, and then halts so as to be rebuilt.

@@ -28,6 +28,8 @@ pub(super) struct Report {
     pub begun: Option<LogIndex>,
     pub last: LogIndex,
     pub commit: LogIndex,
+    /// Committed, and durable here.
+    pub kept: LogIndex,
     /// The group's configuration, this node included.
     pub seats: SmallVec<[Seat; 5]>,
     pub is_configuration_committed: bool,
@@ -46,6 +48,8 @@ pub(super) struct Seat {
     pub votes: bool,
     pub matched: LogIndex,
     pub is_active: bool,
+    /// How much of its snapshot it has, while it needs one.
+    pub snapshot_percent: Option<u8>,
 }
 
 impl Seat {

@@ -48,7 +48,7 @@ pub struct Counters {
     pub stores_set_aside: Counter,
 }
 
-/// Totals since the process started, but for the last two.
+/// Totals since the process started, but for the last three.
 #[derive(Debug, Default)]
 pub struct ShardCounters {
     pub records: Counter,
@@ -66,6 +66,8 @@ pub struct ShardCounters {
     pub records_uncommitted: Counter,
     /// The log that is held in memory.
     pub log_bytes: Counter,
+    /// What has come of a snapshot that is not installed yet.
+    pub incoming_bytes: Counter,
 }
 
 #[derive(Debug, Default)]
@@ -103,6 +105,7 @@ impl Node {
             compact_revision: policy.compacted,
             alarms: policy.alarms.iter().collect(),
             shards: self.all_shards().iter().map(|shard| self.shard_status(shard)).collect(),
+            catch_ups: self.catch_ups(),
         }
     }
 

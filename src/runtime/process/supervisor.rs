@@ -12,7 +12,7 @@ use signal_hook::iterator::Signals;
 use super::clock::Doorbell;
 use super::executor::Fleet;
 use super::mail::{Letter, Report};
-use crate::api::MemberId;
+use crate::api::{CatchUp, MemberId};
 use crate::engine::mvcc::Replica;
 use crate::runtime::disk::set_aside;
 use crate::runtime::net::tls::Tls;
@@ -38,6 +38,7 @@ pub struct Supervisor<'a> {
     /// Each core's count of turns when the watchdog was last fed.
     turns: Vec<u64>,
     primary: Option<MemberId>,
+    catch_ups_logged: Vec<CatchUp>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -52,6 +53,7 @@ impl<'a> Supervisor<'a> {
             has_watchdog: sd_notify::watchdog_enabled().is_some(),
             turns: vec![0; fleet.mail.core_count()],
             primary: None,
+            catch_ups_logged: Vec::new(),
         }
     }
 
@@ -132,6 +134,7 @@ impl<'a> Supervisor<'a> {
             self.certificates_read = now;
             self.fleet.families.note_active_peers();
             node.note_stores_set_aside(set_aside::count(&self.fleet.store));
+            self.log_catch_ups();
             for tls in &self.certificates {
                 tls.refresh();
                 tls.expiries().iter().for_each(|(file, end)| self.fleet.families.set_certificate_expiry(file, *end));
@@ -145,6 +148,18 @@ impl<'a> Supervisor<'a> {
             }
         }
         Ok(())
+    }
+
+    /// One line for each tenth of the data.
+    fn log_catch_ups(&mut self) {
+        let mut catch_ups = self.fleet.shared.node().catch_ups();
+        for catch_up in &mut catch_ups {
+            catch_up.percent -= catch_up.percent % 10;
+            if !self.catch_ups_logged.contains(catch_up) {
+                tracing::info!(member = %catch_up.member, percent = catch_up.percent, "a member is catching up");
+            }
+        }
+        self.catch_ups_logged = catch_ups;
     }
 }
 

@@ -2459,6 +2459,79 @@ func ShardStatusEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
 	return builder.EndObject()
 }
 
+// / A member that is new, rebuilt or far behind, and is being sent the data.
+type CatchUp struct {
+	_tab flatbuffers.Table
+}
+
+func GetRootAsCatchUp(buf []byte, offset flatbuffers.UOffsetT) *CatchUp {
+	n := flatbuffers.GetUOffsetT(buf[offset:])
+	x := &CatchUp{}
+	x.Init(buf, n+offset)
+	return x
+}
+
+func FinishCatchUpBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.Finish(offset)
+}
+
+func GetSizePrefixedRootAsCatchUp(buf []byte, offset flatbuffers.UOffsetT) *CatchUp {
+	n := flatbuffers.GetUOffsetT(buf[offset+flatbuffers.SizeUint32:])
+	x := &CatchUp{}
+	x.Init(buf, n+offset+flatbuffers.SizeUint32)
+	return x
+}
+
+func FinishSizePrefixedCatchUpBuffer(builder *flatbuffers.Builder, offset flatbuffers.UOffsetT) {
+	builder.FinishSizePrefixed(offset)
+}
+
+func (rcv *CatchUp) Init(buf []byte, i flatbuffers.UOffsetT) {
+	rcv._tab.Bytes = buf
+	rcv._tab.Pos = i
+}
+
+func (rcv *CatchUp) Table() flatbuffers.Table {
+	return rcv._tab
+}
+
+func (rcv *CatchUp) Member() uint64 {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(4))
+	if o != 0 {
+		return rcv._tab.GetUint64(o + rcv._tab.Pos)
+	}
+	return 0
+}
+
+func (rcv *CatchUp) MutateMember(n uint64) bool {
+	return rcv._tab.MutateUint64Slot(4, n)
+}
+
+func (rcv *CatchUp) Percent() byte {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(6))
+	if o != 0 {
+		return rcv._tab.GetByte(o + rcv._tab.Pos)
+	}
+	return 0
+}
+
+func (rcv *CatchUp) MutatePercent(n byte) bool {
+	return rcv._tab.MutateByteSlot(6, n)
+}
+
+func CatchUpStart(builder *flatbuffers.Builder) {
+	builder.StartObject(2)
+}
+func CatchUpAddMember(builder *flatbuffers.Builder, member uint64) {
+	builder.PrependUint64Slot(0, member, 0)
+}
+func CatchUpAddPercent(builder *flatbuffers.Builder, percent byte) {
+	builder.PrependByteSlot(1, percent, 0)
+}
+func CatchUpEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {
+	return builder.EndObject()
+}
+
 // / What one node knows of itself.
 type Status struct {
 	_tab flatbuffers.Table
@@ -2616,8 +2689,30 @@ func (rcv *Status) ShardsLength() int {
 	return 0
 }
 
+// / Only the primary has any.
+func (rcv *Status) CatchUps(obj *CatchUp, j int) bool {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(22))
+	if o != 0 {
+		x := rcv._tab.Vector(o)
+		x += flatbuffers.UOffsetT(j) * 4
+		x = rcv._tab.Indirect(x)
+		obj.Init(rcv._tab.Bytes, x)
+		return true
+	}
+	return false
+}
+
+func (rcv *Status) CatchUpsLength() int {
+	o := flatbuffers.UOffsetT(rcv._tab.Offset(22))
+	if o != 0 {
+		return rcv._tab.VectorLen(o)
+	}
+	return 0
+}
+
+// / Only the primary has any.
 func StatusStart(builder *flatbuffers.Builder) {
-	builder.StartObject(9)
+	builder.StartObject(10)
 }
 func StatusAddVersion(builder *flatbuffers.Builder, version flatbuffers.UOffsetT) {
 	builder.PrependUOffsetTSlot(0, flatbuffers.UOffsetT(version), 0)
@@ -2650,6 +2745,12 @@ func StatusAddShards(builder *flatbuffers.Builder, shards flatbuffers.UOffsetT) 
 	builder.PrependUOffsetTSlot(8, flatbuffers.UOffsetT(shards), 0)
 }
 func StatusStartShardsVector(builder *flatbuffers.Builder, numElems int) flatbuffers.UOffsetT {
+	return builder.StartVector(4, numElems, 4)
+}
+func StatusAddCatchUps(builder *flatbuffers.Builder, catchUps flatbuffers.UOffsetT) {
+	builder.PrependUOffsetTSlot(9, flatbuffers.UOffsetT(catchUps), 0)
+}
+func StatusStartCatchUpsVector(builder *flatbuffers.Builder, numElems int) flatbuffers.UOffsetT {
 	return builder.StartVector(4, numElems, 4)
 }
 func StatusEnd(builder *flatbuffers.Builder) flatbuffers.UOffsetT {

@@ -11,7 +11,7 @@ use crate::engine::node::report::{Report, Seat};
 use crate::engine::order::PositionCell;
 use crate::engine::raft::{Raft, Role};
 use crate::engine::storage::{Fault, StorageError, shard_directory};
-use crate::engine::types::{Moment, WriteId};
+use crate::engine::types::{LogIndex, Moment, WriteId};
 
 #[derive(Default)]
 pub(super) struct Health {
@@ -42,9 +42,11 @@ impl Shard {
     pub(super) fn seats(&self) -> SmallVec<[Seat; 5]> {
         let configuration = self.raft.configuration();
         let voters = configuration.voters.iter().map(|member| (*member, true));
-        let seat = |(member, votes)| {
+        let seat = |(member, votes): (_, bool)| {
             let matched = self.raft.matched(member).unwrap_or_default();
-            Seat { member, votes, matched, is_active: self.raft.is_active(member) }
+            let has_nothing = !votes && self.raft.matched(member) == Some(LogIndex(0));
+            let snapshot_percent = self.snapshot_percent(member).or(has_nothing.then_some(0));
+            Seat { member, votes, matched, is_active: self.raft.is_active(member), snapshot_percent }
         };
         voters.chain(configuration.learners.iter().map(|member| (*member, false))).map(seat).collect()
     }
@@ -102,6 +104,7 @@ impl Shard {
             begun: bid.begin.filter(|begin| *begin <= applied),
             last,
             commit,
+            kept: commit.min(self.raft.durable()),
             is_configuration_committed: self.raft.is_configuration_committed(),
             progress: applied.0 + matched(u64::MAX) + self.health.link_progress,
             is_stuck: self.health.committing.is_some_and(|(_, since)| now - since >= stall_timeout),
@@ -122,6 +125,7 @@ impl Shard {
         let gauges = self.node.gauges(self.id);
         gauges.disk_bytes.set(self.storage.disk_bytes());
         gauges.counters.log_bytes.set(self.raft.log_bytes() as u64);
+        gauges.counters.incoming_bytes.set(self.incoming.as_ref().map_or(0, |incoming| incoming.taken_bytes));
         let mut slot = self.node.slot(self.id);
         self.node.count_shard(&mut slot);
         gauges.keys.set(slot.partition.key_count());

@@ -21,6 +21,7 @@ pub(super) struct Incoming {
     next: u64,
     waiting: BTreeMap<u64, Option<Bytes>>,
     reader: ImageReader,
+    pub taken_bytes: u64,
     /// Storage has every chunk, and is making the file durable. There is no way back.
     is_complete: bool,
     progressed: Moment,
@@ -39,6 +40,7 @@ impl Shard {
             next: 0,
             waiting: BTreeMap::new(),
             reader: ImageReader::default(),
+            taken_bytes: 0,
             is_complete: false,
             progressed: now,
             acknowledged: now,
@@ -91,6 +93,7 @@ impl Shard {
             self.storage.begin_checkpoint(base);
         }
         incoming.is_complete = data.is_none();
+        incoming.taken_bytes += data.as_ref().map_or(0, |chunk| chunk.len() as u64);
         match data {
             Some(chunk) => self.storage.push_chunk(chunk),
             None => self.storage.finish_checkpoint(),

@@ -89,6 +89,12 @@ impl Shard {
         self.outgoing.iter().any(|outgoing| outgoing.writer.is_some())
     }
 
+    /// How far the snapshot for `member` has come, if one is being sent.
+    pub(super) fn snapshot_percent(&self, member: MemberId) -> Option<u8> {
+        let outgoing = self.outgoing.iter().find(|outgoing| outgoing.to == member)?;
+        Some(outgoing.writer.as_ref().map_or(100, ImageWriter::percent_written))
+    }
+
     /// Gets this shard's share of the link to each follower.
     pub(super) fn pace_followers(&mut self, now: Moment) {
         if self.id == ShardId::META {

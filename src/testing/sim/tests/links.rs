@@ -54,6 +54,22 @@ fn a_slow_link_carries_each_snapshot_once_and_at_its_full_speed() {
 }
 
 #[test]
+fn the_primary_says_how_far_a_member_has_caught_up() {
+    story_of(eight_shards, |cluster| {
+        let mut percents = Vec::new();
+        catch_up(cluster, |cluster, [primary, follower]| {
+            let catch_ups = cluster.node(primary).expect("it runs").status().catch_ups;
+            assert!(catch_ups.iter().all(|catch_up| catch_up.member == cluster.member(follower)));
+            percents.extend(catch_ups.first().map(|catch_up| catch_up.percent));
+        });
+        assert!((0..4).all(|quarter| percents.iter().any(|percent| percent / 25 == quarter)), "{percents:?}");
+        assert!(percents[percents.len() / 10..].is_sorted(), "{percents:?}");
+        let primary = cluster.wait_for_primary();
+        cluster.run_to(|cluster| cluster.node(primary).expect("it runs").catch_ups().is_empty());
+    });
+}
+
+#[test]
 fn nothing_is_sent_again_to_a_follower_whose_disk_stalls() {
     story_of(eight_shards, |cluster| {
         let mut rounds = 0;
