@@ -101,6 +101,7 @@ fn a_member_that_holds_writes_which_a_rolled_back_majority_lost_says_so_and_is_r
         cluster[primary].start();
     }
 
+    cluster[0].wait_until_serving();
     cluster[1].start();
     cluster[1].wait_for_log("holds committed writes that the cluster has lost");
     wait_until("its files are set aside", || cluster[1].data_dir().join("store.aside-1/shards").exists());

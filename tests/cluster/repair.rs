@@ -1,17 +1,38 @@
 //! A member that has lost its data comes back by itself, and never as its former self.
 
 use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
+use flotilla::api::MemberRequest;
 use flotilla::client::Wait;
+use tempfile::TempDir;
 
-use crate::support::{Cluster, Load, Node, eventually, wait_until};
+use crate::support::snapshot::succeeds;
+use crate::support::{Cluster, Load, Node, eventually, scratch, wait_until};
 
 const SET_ASIDE: &str = "flotilla_stores_set_aside";
 
 fn wipe(node: &mut Node) {
     node.kill();
     fs::remove_dir_all(node.data_dir()).unwrap();
+}
+
+/// Stops the node, and copies its data directory.
+fn copy_disk(node: &mut Node) -> TempDir {
+    let copy = scratch();
+    node.kill();
+    succeeds(Command::new("cp").arg("-a").args([&node.data_dir(), &copy.path().join("data")]));
+    copy
+}
+
+fn put_disk_back(node: &Node, copy: &TempDir) {
+    fs::remove_dir_all(node.data_dir()).unwrap();
+    fs::rename(copy.path().join("data"), node.data_dir()).unwrap();
+}
+
+fn value_at(node: &Node) -> Vec<u8> {
+    eventually("it serves", || node.client().get("key").wait()).unwrap().value().to_vec()
 }
 
 fn wait_until_rebuilt(node: &mut Node) {
@@ -121,6 +142,121 @@ fn a_wiped_founder_whose_flags_name_no_peer_gives_way_to_the_cluster_that_grew_f
     let kept = eventually("it serves", || cluster[0].client().get("key").wait());
     assert_eq!(kept.unwrap().value(), b"kept");
     assert_ne!(cluster[0].id(), former);
+}
+
+#[test]
+fn two_wiped_members_stop_when_a_member_that_their_flags_do_not_name_calls() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.add("later", false);
+    wait_until_rebuilt(&mut cluster[3]);
+    cluster[2].kill();
+    drop(cluster.remove(2));
+    cluster[2].kill();
+    [0, 1].into_iter().for_each(|index| wipe(&mut cluster[index]));
+    [0, 1].into_iter().for_each(|index| cluster[index].start());
+    [0, 1].into_iter().for_each(|index| cluster[index].wait_until_serving());
+
+    cluster[2].start();
+    cluster.nodes[..2].iter().for_each(|node| node.wait_for_log("is of an earlier cluster that lists it"));
+}
+
+#[test]
+fn adding_a_node_that_has_a_disk_of_an_earlier_cluster_stops_nobody() {
+    let mut cluster = Cluster::start(3, &[]);
+    let mut stale = cluster.nodes.pop().unwrap();
+    stale.kill();
+    let founders = format!("--initial-cluster=n0={},n1={}", cluster[0].peer_url(), cluster[1].peer_url());
+    for node in &mut cluster.nodes {
+        wipe(node);
+        node.flags.push(founders.clone());
+    }
+    cluster.start_all();
+    let add = MemberRequest::Add { peer_urls: vec![stale.peer_url()], is_learner: false };
+    eventually("the member is added", || cluster.client().execute(add.clone()).wait());
+
+    stale.start();
+    for node in &cluster.nodes {
+        let is_refusal = |line: &str| line.contains("can't connect") && line.contains("of different clusters");
+        wait_until("it has dialed the stale node", || node.log().lines().any(is_refusal));
+    }
+    cluster.client().put("key", "new").wait().unwrap();
+    for node in &mut cluster.nodes {
+        node.stop();
+        assert!(!node.data_dir().join("store/rebuild").exists());
+    }
+}
+
+#[test]
+fn a_disk_of_an_earlier_cluster_with_the_same_ids_condemns_only_its_own_member() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.client().put("key", "old").wait().unwrap();
+    cluster.nodes.iter().for_each(|node| assert_eq!(value_at(node), b"old"));
+    let stale = copy_disk(&mut cluster[2]);
+    fs::remove_dir_all(cluster[2].data_dir()).unwrap();
+    [0, 1].into_iter().for_each(|index| wipe(&mut cluster[index]));
+    cluster.start_all();
+    cluster.client().put("key", "new").wait().unwrap();
+    let has_met_all = |node: &Node| node.metric("etcd_network_active_peers") == 2.0;
+    wait_until("all have met", || cluster.nodes.iter().all(has_met_all));
+    let ids = [0, 1].map(|index| cluster[index].id());
+
+    cluster[2].kill();
+    put_disk_back(&cluster[2], &stale);
+    cluster[2].start();
+    wait_until_rebuilt(&mut cluster[2]);
+    assert_eq!(value_at(&cluster[2]), b"new");
+    assert!(cluster[2].data_dir().join("store.aside-1").exists());
+    assert_eq!([0, 1].map(|index| cluster[index].id()), ids);
+}
+
+#[test]
+fn a_rolled_back_member_is_found_out_by_a_peer_that_has_restarted_since() {
+    let mut cluster = Cluster::start(3, &[]);
+    let former = cluster[2].id();
+    let copy = copy_disk(&mut cluster[2]);
+    cluster.start_all();
+    let client = cluster.client();
+    for _ in 0..20 {
+        client.put("key", "after the copy").wait().unwrap();
+    }
+    let committed: u64 = client.status().wait().unwrap().shards.iter().map(|shard| shard.commit_index).sum();
+    wait_until("a peer has seen it keep those writes", || {
+        let book = fs::read_to_string(cluster[0].data_dir().join("store/peers")).unwrap();
+        let pages: serde_json::Value = serde_json::from_str(book.split_once('\n').unwrap().1).unwrap();
+        pages[former.0.to_string()]["kept_entries"].as_u64() >= Some(committed)
+    });
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    put_disk_back(&cluster[2], &copy);
+
+    [0, 2].into_iter().for_each(|index| cluster[index].start());
+    cluster[2].wait_for_log("its data was put back to an older copy");
+    cluster[2].wait_for_log("need a quorum without this one");
+    cluster.start_all();
+    assert_ne!(cluster[2].id(), former);
+    assert_eq!(value_at(&cluster[2]), b"after the copy");
+}
+
+#[test]
+fn a_member_with_a_wal_directory_outlives_the_loss_of_either_volume() {
+    let (mut cluster, volume) = (Cluster::plan(3, "http", &[]), scratch());
+    cluster[0].flags.push(format!("--wal-dir={}", volume.path().display()));
+    cluster.start_all();
+    cluster.client().put("key", "kept").wait().unwrap();
+    let (node, store) = (&mut cluster[0], volume.path().join("flotilla-store"));
+    let former = node.id();
+
+    wipe(node);
+    node.start();
+    node.wait_until_serving();
+    assert_eq!((node.id(), value_at(node)), (former, b"kept".to_vec()));
+
+    node.kill();
+    fs::remove_dir_all(&store).unwrap();
+    node.start();
+    wait_until_rebuilt(node);
+    assert_ne!(node.id(), former);
+    assert_eq!(value_at(node), b"kept");
+    assert_eq!(node.data_dir().join("store").canonicalize().unwrap(), store.canonicalize().unwrap());
 }
 
 #[test]

@@ -190,6 +190,14 @@ impl DataDir {
         Ok(FormatMark { format: sealed::read_with_format::<MemberIdentity>(&path)?.0, path })
     }
 
+    /// True if `store`, which is elsewhere, is that of the member at `founding`'s URLs, and may become this directory's.
+    pub(in crate::runtime) fn may_adopt(&self, store: &Path, founding: &Founding) -> bool {
+        let (identity, book) = (sealed::read::<MemberIdentity>(&store.join(IDENTITY)), Book::open(store.join(PEERS)));
+        let (Ok(identity), Ok(book)) = (identity, book) else { return false };
+        let listed: Vec<_> = book.listed_urls(identity.member()).iter().flat_map(|url| url.parse()).collect();
+        !self.is_restoring() && founding.peer_urls.iter().chain(&founding.listed_urls()).any(|it| listed.contains(it))
+    }
+
     fn check_vacant(&self) -> anyhow::Result<()> {
         ensure!(!self.store().exists(), "{:?} holds a member's data, which is never overwritten", self.path);
         Ok(())
@@ -248,7 +256,7 @@ fn make_empty(directory: &Path) -> io::Result<()> {
 
 /// A killed process loses the directory's lock at once, and its writes may land later. Each keeps its file's descriptor
 /// open until then, and with it the lock that the writer took.
-fn wait_for_writes(path: &Path) -> io::Result<()> {
+pub(super) fn wait_for_writes(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return fs::read_dir(path)?.try_for_each(|entry| wait_for_writes(&entry?.path()));
     }

@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use rustix::fs::{CWD, RenameFlags};
 
+use super::data_dir::wait_for_writes;
+
 const STORE: &str = "flotilla-store";
 const DRAFT: &str = "flotilla-store.new";
 /// In the data directory: the link before the swap, and the original after it.
@@ -26,16 +28,21 @@ pub struct WalDir {
 
 impl WalDir {
     /// Finishes a move that was cut short, and refuses two directories that don't belong together. The data directory
-    /// is locked.
-    pub fn check(store: PathBuf, wanted: Option<&Path>) -> anyhow::Result<Self> {
+    /// is locked. If it is empty, it is linked again to a store that `is_own`.
+    pub fn check(store: PathBuf, wanted: Option<&Path>, is_own: impl FnOnce(&Path) -> bool) -> anyhow::Result<Self> {
         let data_dir = std::path::absolute(parent(&store))?;
         // Within the data directory it would be no other disk, unless one is mounted there.
         let wanted =
             wanted.map(std::path::absolute).transpose()?.filter(|path| path.exists() || !path.starts_with(&data_dir));
         if let Ok(target) = fs::read_link(&store).map(|target| data_dir.join(target)) {
             finish(&store, &target).with_context(|| format!("can't finish moving {store:?} to {target:?}"))?;
-            ensure!(target.exists(), "{store:?} links to {target:?}, which is missing: mount the disk of --wal-dir");
-            if let Some(wanted) = &wanted {
+            // With the flag the member is rebuilt there. Without it, nothing says that the disk should be empty.
+            ensure!(
+                target.exists() || wanted.as_ref().is_some_and(|it| it.join(STORE) == target),
+                "{}",
+                missing(&store)
+            );
+            if let Some(wanted) = wanted.as_ref().filter(|_| target.exists()) {
                 ensure!(
                     wanted.join(STORE).canonicalize().ok() == Some(target.canonicalize()?),
                     "the store is in {target:?}, and --wal-dir is {wanted:?}: move it there and correct the link {store:?}"
@@ -44,11 +51,21 @@ impl WalDir {
             return Ok(Self { store, wanted: None });
         }
         if let Some(wanted) = &wanted {
-            ensure!(
-                !wanted.join(STORE).exists(),
-                "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
-                 --data-dir, or delete {STORE} there if the member is gone for good"
-            );
+            let target = wanted.join(STORE);
+            if target.exists() {
+                ensure!(
+                    !store.exists() && is_own(&target),
+                    "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
+                     --data-dir, or delete {STORE} there if the member is gone for good"
+                );
+                tracing::warn!(
+                    store = &*target.to_string_lossy(),
+                    "the data directory is empty: using --wal-dir's store"
+                );
+                let linked = wait_for_writes(&target).and_then(|()| symlink(&target, &store));
+                linked.with_context(|| format!("can't link {store:?} to {target:?}"))?;
+                return Ok(Self { store, wanted: None });
+            }
             let created = DirBuilder::new().recursive(true).mode(0o700).create(wanted);
             created
                 .and_then(|()| tempfile::tempfile_in(wanted))
@@ -76,6 +93,16 @@ impl WalDir {
         };
         moved().with_context(|| format!("can't move {store:?} to --wal-dir {wanted:?}"))
     }
+}
+
+/// Says so, if the data directory links to a store that is not there.
+pub fn loss(store: &Path) -> Option<String> {
+    (store.is_symlink() && !store.exists()).then(|| missing(store))
+}
+
+fn missing(store: &Path) -> String {
+    let target = fs::read_link(store).unwrap_or_default();
+    format!("{store:?} links to {target:?}, which is missing: the disk of --wal-dir is lost, or is not mounted")
 }
 
 fn parent(path: &Path) -> &Path {
@@ -133,7 +160,7 @@ mod tests {
                 &|| fs::rename(wal.join(DRAFT), wal.join(STORE)),
             ];
             steps[..steps_done].iter().for_each(|step| step().unwrap());
-            WalDir::check(store.clone(), Some(&wal)).unwrap().settle().unwrap();
+            WalDir::check(store.clone(), Some(&wal), |_| false).unwrap().settle().unwrap();
             assert_eq!(fs::read_to_string(store.join("shards/log")).unwrap(), "data");
             assert_eq!(fs::read_link(&store).unwrap(), wal.join(STORE));
             assert_eq!([&wal, parent(&store)].map(|directory| fs::read_dir(directory).unwrap().count()), [1, 1]);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::handshake::Sighting;
 use crate::api::{Member, MemberId};
 use crate::config::Address;
 use crate::runtime::disk::data_dir::DirectoryId;
@@ -21,6 +22,9 @@ struct Page {
     /// From its own handshake. They reach a member that was added or moved while this node was away.
     claimed_urls: Vec<String>,
     directory: Option<DirectoryId>,
+    /// The most that this directory has been seen to keep.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kept_entries: Option<u64>,
 }
 
 /// Every change is durable before it takes effect.
@@ -79,7 +83,29 @@ impl Book {
     }
 
     pub fn has_met(&self, member: MemberId) -> bool {
-        self.pages.get(&member.0).is_some_and(|page| page.directory.is_some())
+        self.directory(member).is_some()
+    }
+
+    pub fn directory(&self, member: MemberId) -> Option<DirectoryId> {
+        self.pages.get(&member.0)?.directory
+    }
+
+    /// The URLs that the member was last listed with.
+    pub fn listed_urls(&self, member: MemberId) -> &[String] {
+        self.pages.get(&member.0).map_or(&[], |page| &page.listed_urls)
+    }
+
+    /// A sighting of another directory than the member was met in is ignored.
+    pub(super) fn note(&mut self, member: MemberId, sighting: Sighting) -> anyhow::Result<()> {
+        if self.directory(member) != Some(sighting.directory) {
+            return Ok(());
+        }
+        self.change(member, |page| page.kept_entries = page.kept_entries.max(Some(sighting.kept_entries)))
+    }
+
+    pub(super) fn sighting(&self, member: MemberId) -> Option<Sighting> {
+        let page = self.pages.get(&member.0)?;
+        Some(Sighting { directory: page.directory?, kept_entries: page.kept_entries? })
     }
 
     /// In the order to try them.

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::frames::{Inbox, LENGTH_BYTES, SendQueue};
 use super::handshake::{
-    Answer, DescribedMember, Description, Hello, Refusal, Standing, Vacancy, encode_word, read_word,
+    Answer, DescribedMember, Description, Hello, Refusal, Sighting, Standing, Vacancy, encode_word, read_word,
 };
 use crate::engine::node::fuzzing::{check_message, example_message};
 use crate::runtime::MemberIdentity;
@@ -71,14 +71,15 @@ fn example_word(rng: &mut Rng) -> Vec<u8> {
     let directory = serde_json::from_value(rng.u64(..).into()).unwrap();
     let from = MemberIdentity { cluster, member, shard_count, directory };
     let members = vec![DescribedMember { id: member, peer_urls: Vec::arbitrary(rng), has_started: rng.bool() }];
-    let standing = rng.bool().then_some(Standing { is_primary: true, has_data: true, beginning: member });
+    let sighting = rng.bool().then_some(Sighting { directory, kept_entries: cluster });
+    let standing = rng.bool().then_some(Standing { is_primary: true, has_data: true, beginning: member, sighting });
     let word = match rng.u8(..10) {
         0 => encode_word(&Hello::Describe),
         1 => encode_word(&Answer::Welcome(directory)),
         2 => encode_word(&Answer::Description(Description { cluster, shard_count, members, standing })),
         3 => encode_word(&Answer::Refused(Refusal::Cluster(cluster, member))),
         4 => encode_word(&Answer::Refused(Refusal::Certificate(String::arbitrary(rng) + "\n"))),
-        5 => encode_word(&Answer::Admitted { directory, reads: rng.u32(..) }),
+        5 => encode_word(&Answer::Admitted { directory, reads: rng.u32(..), sighting }),
         6 => encode_word(&Hello::Replace { member, successor: cluster }),
         7 => encode_word(&Answer::Vacant(Vacancy { candidate: member, knows_of_data: rng.bool() })),
         8 => encode_word(&Answer::Refused(Refusal::Postponed(String::arbitrary(rng) + "\n"))),
@@ -89,6 +90,7 @@ fn example_word(rng: &mut Rng) -> Vec<u8> {
             core: 1,
             reads: Some(2),
             shown_cluster: Some(cluster),
+            sighting,
         }),
     };
     word.unwrap()

@@ -18,7 +18,6 @@ use crate::config::Address;
 use crate::engine::meta::Format;
 use crate::engine::node::{Lane, Node};
 use crate::runtime::disk::data_dir::{DataDir, DirectoryId, FormatMark, MemberIdentity};
-use crate::runtime::disk::set_aside::Condemned;
 use crate::runtime::net::semaphore::{Permit, Semaphore};
 use crate::runtime::net::tls::{Certificate, Tls};
 use crate::runtime::process::mail::{Letter, Mail, Report};
@@ -29,15 +28,15 @@ const PAUSE_AFTER_NO_CONNECTION: Duration = Duration::from_millis(40);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 
 pub struct Gate {
-    identity: MemberIdentity,
+    pub(super) identity: MemberIdentity,
     /// From the flags, for as long as the member list lacks this member.
     urls: Vec<String>,
-    node: Arc<Node>,
-    mail: Mail,
+    pub(super) node: Arc<Node>,
+    pub(super) mail: Mail,
     tls: Option<Arc<Tls>>,
     checks_address: bool,
     /// Held across durable writes, so no executor may take it.
-    book: Mutex<Book>,
+    pub(super) book: Mutex<Book>,
     /// The same holds for this, which is taken after the book.
     format_mark: Mutex<FormatMark>,
     handshakes: Arc<Semaphore>,
@@ -147,18 +146,18 @@ impl Gate {
     }
 
     fn dial_at(&self, address: &Address, peer: MemberId, core: usize) -> anyhow::Result<Wire> {
-        let mut wire = Wire::dial(address, self.tls.as_deref())?;
-        let urls =
-            self.node.meta().members.get(self.identity.member()).map_or(&self.urls, |own| &own.peer_urls).clone();
+        let mut wire = Wire::dial(address, self.tls())?;
+        let (urls, sighting) = (self.own_urls(), self.book.lock().sighting(peer));
         let (reads, shown_cluster) = (Some(Format::NEWEST.number()), self.shown_cluster());
-        wire.say(&Hello::Link { from: self.identity, urls: urls.clone(), to: peer.0, core, reads, shown_cluster })?;
+        wire.say(&Hello::Link { from: self.identity, urls, to: peer.0, core, reads, shown_cluster, sighting })?;
         match wire.hear()? {
             Answer::Welcome(directory) => self.recognize(peer, directory, &[], Format::V1)??,
-            Answer::Admitted { directory, reads } => {
+            Answer::Admitted { directory, reads, sighting } => {
+                self.heed_sighting(peer, sighting)?;
                 self.recognize(peer, directory, &[], Format::shared_with(reads))??
             }
             Answer::Refused(refusal) => {
-                self.heed(&refusal, peer, address, &urls)?;
+                self.heed(&refusal, peer, address);
                 bail!(refusal);
             }
             // It is dialed again as soon as one that is down.
@@ -168,51 +167,15 @@ impl Gate {
         Ok(wire)
     }
 
-    /// Stops this node, if the refusal shows that it has no place in the cluster as what it is.
-    fn heed(&self, refusal: &Refusal, peer: MemberId, address: &Address, urls: &[String]) -> anyhow::Result<()> {
-        let is_foreign = matches!(
-            refusal,
-            Refusal::Cluster(..) | Refusal::ShardCount(..) | Refusal::OtherMember(..) | Refusal::Removed(_)
-        );
-        // Where a member that it knows has been, a stranger is the newcomer, whatever their clocks say.
-        let may_be_newcomer = is_foreign && !self.book.lock().has_met(peer);
-        if matches!(refusal, Refusal::Wiped(_)) {
-            self.condemn(format!("member {peer} refuses this member: {}", Refusal::Wiped(self.identity.member)));
-        } else if may_be_newcomer && repair::is_superseded(&self.node, urls, address, self.tls.as_deref())? {
-            self.give_way_to(address);
-        } else if matches!(refusal, Refusal::Removed(_)) {
-            self.mail.report(Report::Removed);
-        }
-        Ok(())
+    pub(super) fn tls(&self) -> Option<&Tls> {
+        self.tls.as_deref()
     }
 
-    /// A member that was founded alone dials nobody, so only a caller can show that it was wiped. The caller's cluster
-    /// must have been founded with the same flags: one that has added this address by mistake takes nothing over.
-    fn heed_caller(&self, from: MemberIdentity, urls: &[String], shown_cluster: Option<u64>) -> anyhow::Result<()> {
-        let is_of_another_founding = from.cluster == self.identity.cluster
-            && shown_cluster.zip(self.shown_cluster()).is_some_and(|(theirs, ours)| theirs != ours);
-        if !is_of_another_founding || self.node.meta().members.iter().count() > 1 {
-            return Ok(());
-        }
-        let is_earlier = |address: &Address| {
-            repair::is_superseded(&self.node, &self.listed_urls(), address, self.tls.as_deref()).unwrap_or(false)
-        };
-        let Some(address) = urls.iter().filter_map(|url| url.parse().ok()).find(is_earlier) else { return Ok(()) };
-        // The flags name no peer to be rebuilt from.
-        self.book.lock().list(&Member { id: from.member(), peer_urls: urls.to_vec(), ..Member::default() })?;
-        self.give_way_to(&address);
-        bail!("this member is to be rebuilt")
+    pub(super) fn own_urls(&self) -> Vec<String> {
+        self.node.meta().members.get(self.identity.member()).map_or(&self.urls, |own| &own.peer_urls).clone()
     }
 
-    fn give_way_to(&self, address: &Address) {
-        self.condemn(format!("this member was founded empty, and {address} is of an earlier cluster that lists it"));
-    }
-
-    fn condemn(&self, reason: String) {
-        self.mail.report(Report::Failed(Condemned(reason).into()));
-    }
-
-    fn shown_cluster(&self) -> Option<u64> {
+    pub(super) fn shown_cluster(&self) -> Option<u64> {
         self.node.lineage().map(|lineage| lineage.cluster.map_or(self.identity.cluster, |cluster| cluster.0))
     }
 
@@ -224,7 +187,7 @@ impl Gate {
         };
         let gate = self.clone();
         let greet = move || {
-            if let Err(error) = gate.greet(socket, gate.tls.as_deref().filter(|_| is_tls), permit) {
+            if let Err(error) = gate.greet(socket, gate.tls().filter(|_| is_tls), permit) {
                 tracing::warn!(remote, error = format!("{error:#}"), "refused a peer connection");
             }
             drop(handshake);
@@ -244,18 +207,19 @@ impl Gate {
         let refusal = match hello {
             Ok(Hello::Describe) => return wire.say(&Answer::Description(self.describe())),
             Ok(Hello::Replace { member, successor }) => {
-                let asked = repair::replace(&self.node, self.tls.as_deref(), MemberId(member), MemberId(successor));
+                let asked = repair::replace(&self.node, self.tls(), MemberId(member), MemberId(successor));
                 // The asker logs the reason, once, and asks again until it no longer holds.
                 let postponed = |error: anyhow::Error| Answer::Refused(Refusal::Postponed(error.to_string()));
                 return wire.say(&asked.map_or_else(postponed, |()| Answer::Replacing));
             }
-            Ok(Hello::Link { from, urls, to, core, reads, shown_cluster }) => {
+            Ok(Hello::Link { from, urls, to, core, reads, shown_cluster, sighting }) => {
                 self.heed_caller(from, &urls, shown_cluster)?;
                 match self.judge(from, &urls, to, reads, shown_cluster)? {
                     Ok(()) => {
-                        let directory = self.identity.directory;
+                        self.heed_sighting(from.member(), sighting)?;
+                        let (directory, sighting) = (self.identity.directory, self.book.lock().sighting(from.member()));
                         wire.say(&match reads {
-                            Some(_) => Answer::Admitted { directory, reads: Format::NEWEST.number() },
+                            Some(_) => Answer::Admitted { directory, reads: Format::NEWEST.number(), sighting },
                             None => Answer::Welcome(directory),
                         })?;
                         self.mail.send(
@@ -368,7 +332,7 @@ impl Gate {
             cluster: self.identity.cluster,
             shard_count: self.identity.shard_count,
             members,
-            standing: Some(repair::standing(&self.node)),
+            standing: Some(repair::standing(&self.node, self.own_sighting())),
         }
     }
 }

@@ -41,6 +41,8 @@ pub enum Hello {
         reads: Option<u32>,
         /// The id that the dialer's cluster shows to clients, once it knows that.
         shown_cluster: Option<u64>,
+        /// What the dialer last saw of the member that it dials.
+        sighting: Option<Sighting>,
     },
     /// From a node that is about to join.
     Describe,
@@ -57,6 +59,8 @@ pub enum Answer {
     Admitted {
         directory: DirectoryId,
         reads: u32,
+        /// What was last seen of the dialer.
+        sighting: Option<Sighting>,
     },
     /// To any hello, from a node that is not a member yet.
     Vacant(Vacancy),
@@ -80,11 +84,24 @@ pub struct Standing {
     pub has_data: bool,
     /// See [`Lineage::beginning`](crate::engine::meta::Lineage::beginning).
     pub beginning: u64,
+    pub sighting: Option<Sighting>,
+}
+
+/// A member's data directory at one moment.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sighting {
+    pub directory: DirectoryId,
+    /// See [`Node::kept_entries`](crate::engine::node::Node::kept_entries).
+    pub kept_entries: u64,
 }
 
 impl Description {
     pub fn has_data(&self) -> bool {
         self.standing.map_or_else(|| self.members.iter().any(|member| member.has_started), |it| it.has_data)
+    }
+
+    pub fn lists_any(&self, urls: &[String]) -> bool {
+        self.members.iter().flat_map(|member| &member.peer_urls).any(|url| urls.contains(url))
     }
 
     pub fn is_primary(&self) -> Option<bool> {

@@ -7,10 +7,12 @@ mod frames;
 pub mod fuzzing;
 mod gate;
 mod handshake;
+mod heed;
 mod join;
 mod links;
 mod repair;
 mod seek;
+mod witness;
 
 pub use book::Book;
 pub use door::Door;

@@ -1,9 +1,9 @@
-//! A member's part in repairs: it replaces a peer that asks, and gives way to a cluster that was there before its own.
+//! A member's part in repairs: it replaces a peer that asks, and says what it holds.
 
 use anyhow::{Context, ensure};
 
-use super::handshake::{Answer, Hello, Standing};
-use super::join::{ask, describe};
+use super::handshake::{Answer, Hello, Sighting, Standing};
+use super::join::ask;
 use crate::api::{MemberId, Term};
 use crate::config::Address;
 use crate::engine::node::Node;
@@ -25,30 +25,13 @@ pub(super) fn replace(node: &Node, tls: Option<&Tls>, member: MemberId, successo
     Ok(node.replace_member(member, successor)?)
 }
 
-pub(super) fn standing(node: &Node) -> Standing {
+pub(super) fn standing(node: &Node, sighting: Sighting) -> Standing {
     let meta = node.meta();
     let was_given_data = !meta.lineage.began_empty && meta.members.iter().next().is_some();
     Standing {
         is_primary: node.primary() == Some(node.identity().member),
         has_data: was_given_data || node.header().term > FOUNDING_TERM,
         beginning: meta.lineage.beginning(),
+        sighting: Some(sighting),
     }
-}
-
-/// True if this node's cluster was founded on empty directories while an earlier one, which lists this node too and has
-/// a member at `address`, was out of reach. One that was restored or forced was asked for, and never gives way.
-pub(super) fn is_superseded(
-    node: &Node,
-    urls: &[String],
-    address: &Address,
-    tls: Option<&Tls>,
-) -> anyhow::Result<bool> {
-    let own = node.meta().lineage;
-    if !own.began_empty {
-        return Ok(false);
-    }
-    let other = describe(address, tls)?;
-    let is_earlier = other.standing.map_or(0, |standing| standing.beginning) < own.beginning();
-    let lists_this_node = other.members.iter().flat_map(|member| &member.peer_urls).any(|url| urls.contains(url));
-    Ok(other.has_data() && is_earlier && lists_this_node)
 }

@@ -95,8 +95,9 @@ impl Seeker<'_> {
         Ok(match (primary, silent) {
             (Some((address, description)), _) => return self.judge(address, description, &descriptions),
             _ if self.door.knows_of_data() => Verdict::Wait(
-                "no primary answers. The other members need a quorum without this one: start them or, if a majority \
-                 is lost for good, see docs/recovery.md"
+                "no primary answers, and only one can tell a member that never ran from one that lost its data. The \
+                 other members need a quorum without this one: start them or, if a majority is lost for good, see \
+                 docs/recovery.md"
                     .into(),
             ),
             (None, Some(address)) => Verdict::Wait(format!("{address} has yet to answer, and may hold data")),

@@ -15,8 +15,8 @@ use crate::engine::meta::Lineage;
 use crate::engine::node::Image;
 use crate::engine::storage::{Fault, StorageError};
 use crate::runtime::disk::data_dir::{DataDir, MemberIdentity, store_in};
-use crate::runtime::disk::sealed;
 use crate::runtime::disk::set_aside::{self, Condemned};
+use crate::runtime::disk::{sealed, wal_dir};
 use crate::runtime::peer::{Door, FOUNDING_TERM, Seeker};
 
 /// Tells the program, as it starts itself again, what damage it has found. Damage is not written down: every start
@@ -33,9 +33,10 @@ pub(super) fn establish(
 ) -> anyhow::Result<MemberIdentity> {
     let (founding, store) = (&config.founding, directory.store());
     let damage = std::env::var(DAMAGE_VARIABLE).ok().filter(|_| store.exists());
-    let loss = set_aside::reason(&store)?.or(damage);
+    let loss = set_aside::reason(&store)?.or(damage).or_else(|| wal_dir::loss(&store));
     let mut addresses: BTreeSet<Address> = founding.others().cloned().collect();
     if let Some(loss) = &loss {
+        ensure!(!config.force_new_cluster || store.exists(), "{loss}");
         ensure!(
             !config.force_new_cluster,
             "{loss}. To force a new cluster from its data all the same, delete {:?}",
@@ -88,7 +89,9 @@ pub(super) fn establish(
         return directory.found(founding, &image, FOUNDING_TERM);
     };
     check_shards(config, invitation.shard_count)?;
-    if loss.is_some() {
+    if wal_dir::loss(&store).is_some() {
+        std::fs::remove_file(&store).with_context(|| format!("can't remove the link {store:?}"))?;
+    } else if loss.is_some() {
         let aside = set_aside::set_aside(&store)?;
         tracing::warn!(
             kept_in = &*aside.to_string_lossy(),

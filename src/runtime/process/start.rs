@@ -1,5 +1,6 @@
 //! From a configuration to a serving node.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
@@ -48,13 +49,15 @@ fn run(mut config: Config) -> anyhow::Result<()> {
 
     // Nothing is founded until all else that can go wrong at a first start has gone right.
     let directory = DataDir::lock(&config.data_dir)?;
-    WalDir::check(directory.store(), config.wal_dir.as_deref())?;
     let load = |options: Option<&TlsOptions>, protocols| options.map(|options| Tls::load(options.clone(), protocols));
     let client_tls = load(config.client_tls.as_ref(), CLIENT_PROTOCOLS).transpose()?;
     let has_secure_metrics = config.listen_metrics.iter().any(|address| address.is_tls);
     let metrics_tls = load(config.client_tls.as_ref().filter(|_| has_secure_metrics), METRICS_PROTOCOLS).transpose()?;
     let peer_tls = load(config.peer_tls.as_ref(), &[]).transpose()?;
     let (mut listeners, door) = (Listeners::bind(&config)?, Door::new(peer_tls.clone()));
+    // With its ports bound, no other process here runs as the member at these URLs.
+    let is_own = |store: &Path| directory.may_adopt(store, &config.founding);
+    WalDir::check(directory.store(), config.wal_dir.as_deref(), is_own)?;
     // It may wait long for its peers, and as a container's first process it would otherwise ignore these signals.
     let is_starting = Arc::new(AtomicBool::new(true));
     for signal in [SIGTERM, SIGINT] {
@@ -64,7 +67,7 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     let open_door = || listeners.accept_peers(&door, Descriptors::plan(1, 1, config.connections_max)?);
     let identity = establish(&directory, &config, new_shard_count, &door, open_door)?;
     // A rebuilt member has a new store, which is in the data directory.
-    WalDir::check(directory.store(), config.wal_dir.as_deref())?.settle()?;
+    WalDir::check(directory.store(), config.wal_dir.as_deref(), |_| false)?.settle()?;
     let shard_count = identity.shard_count;
     // A lone executor has no other to keep apart from, so it runs wherever there is room unless told where.
     let is_pinned = are_own && shard_count > 1 || !config.cores.is_empty();
@@ -126,6 +129,8 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     Supervisor::new(&fleet, certificates).run(&reports, || {
         is_starting.store(false, Ordering::Relaxed);
         door.lead_to(fleet.gate.clone());
+        let gate = fleet.gate.clone();
+        std::thread::Builder::new().name("witness".into()).spawn(move || gate.witness_peers())?;
         listeners.accept_peers(&door, descriptors)?;
         listeners.accept(&fleet, descriptors, [client_tls, metrics_tls])?;
         tracing::info!(
