@@ -127,6 +127,8 @@ pub struct Partition {
     pub(super) discarded: Revision,
     /// The changes before this place have let go of the versions they replaced.
     stripped: Place,
+    /// The deletions among those, which are all at the mark.
+    marked_deletion_bytes: u64,
 }
 
 /// The span as the key index takes it, or `None` for a single key.
@@ -140,7 +142,7 @@ pub(super) fn extent_of(span: &Span) -> Option<Extent<'_>> {
 
 impl Partition {
     pub(super) fn assemble(keys: Builder, ledger: Ledger, discarded: Revision) -> Self {
-        Self { keys: keys.finish(), ledger, discarded, stripped: FORGOTTEN }
+        Self { keys: keys.finish(), ledger, discarded, stripped: FORGOTTEN, marked_deletion_bytes: 0 }
     }
 
     /// Applies the whole effect, however long that takes.
@@ -345,7 +347,9 @@ impl Partition {
     /// Frees up to `budget` changes of the history below `mark`, and returns true once none is left. The mark itself
     /// stays readable and watchable, with its deletions.
     pub fn discard_step(&mut self, mark: Revision, budget: usize) -> bool {
-        self.discarded = self.discarded.max(mark);
+        if mark > self.discarded {
+            (self.discarded, self.marked_deletion_bytes) = (mark, 0);
+        }
         let mark = self.discarded;
         let Ledger { history, version_bytes, .. } = &mut self.ledger;
         for _ in 0..budget {
@@ -364,6 +368,7 @@ impl Partition {
                     return true;
                 };
                 self.stripped += 1;
+                self.marked_deletion_bytes += if change.kv.is_deletion() { change.kv.size_bytes() } else { 0 };
                 change.replaced.take()
             };
             *version_bytes -= replaced.map_or(0, |kv| kv.size_bytes());
@@ -380,6 +385,13 @@ impl Partition {
     pub fn size_bytes(&self) -> u64 {
         let Ledger { history, leases, version_bytes } = &self.ledger;
         version_bytes + history.size_bytes() + leases.size_bytes() + self.keys.size_bytes()
+    }
+
+    /// What the quota counts. Deletions at the mark go only once a later revision is compacted, and may take as much
+    /// as the keys did. They count half, or deleting everything could leave no room for that later write.
+    #[inline]
+    pub fn charged_bytes(&self) -> u64 {
+        self.size_bytes() - self.marked_deletion_bytes / 2
     }
 
     /// How many keys exist in the newest state.

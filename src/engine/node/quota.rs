@@ -34,7 +34,7 @@ impl Usage {
 impl ShardState {
     #[inline]
     fn uncounted_bytes(&self) -> u64 {
-        self.partition.size_bytes().saturating_sub(self.counted_bytes)
+        self.partition.charged_bytes().saturating_sub(self.counted_bytes)
     }
 }
 
@@ -50,7 +50,7 @@ impl Node {
     }
 
     pub(super) fn count_shard(&self, shard: &mut ShardState) {
-        let size_bytes = shard.partition.size_bytes();
+        let size_bytes = shard.partition.charged_bytes();
         self.usage.replace(std::mem::replace(&mut shard.counted_bytes, size_bytes), size_bytes);
     }
 

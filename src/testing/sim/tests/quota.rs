@@ -65,6 +65,25 @@ fn a_follower_that_catches_up_on_more_than_the_quota_raises_no_alarm() {
 }
 
 #[test]
+fn deleting_everything_cures_a_store_that_is_full_of_keys_with_no_values() {
+    story_of(with_quota(1, 2), |cluster| {
+        let fill = |cluster: &mut Cluster, prefix: u8| {
+            (0..).take_while(|number| cluster.ask(&Request::Kv(put(format!("{prefix}-{number}"), ""))).is_ok()).count()
+        };
+        // The second time it is full with no history to free.
+        for prefix in 0..2 {
+            assert!(fill(cluster, prefix) > 0);
+            let revision = if prefix == 0 { cluster.history().revision() } else { cluster.write(delete(Span::all())) };
+            cluster.compact(revision);
+            disarm(cluster);
+        }
+        let revision = cluster.write(put("cured", ""));
+        cluster.compact(revision);
+        assert!(cluster.node(0).expect("it runs").status().size_bytes < QUOTA_BYTES as u64 / 10);
+    });
+}
+
+#[test]
 fn a_write_that_would_pass_the_quota_stores_nothing_and_its_alarm_stays_disarmed() {
     story_of(with_quota(3, 3), |cluster| {
         let before = cluster.write(put("half", vec![7; QUOTA_BYTES / 2]));
