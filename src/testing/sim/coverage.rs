@@ -46,6 +46,8 @@ paths! {
     MemberJoined: "a member was added",
     MemberReplaced: "a member that had lost its data was replaced",
     LostInRepair: "a successor lost its data before its forerunner was gone",
+    MajorityLost: "a majority lost its data",
+    MemoryHalfFull: "a node with a memory limit used over half of it",
     MemberRemoved: "a removed member exited",
     GracefulStop: "a node stopped on request",
     StorageHalt: "a node stopped for a disk error or a full disk",

@@ -57,6 +57,8 @@ pub struct Requests {
     pub rng: Rng,
     pub key_count: usize,
     pub value_bytes_max: usize,
+    /// The other values are a few bytes long.
+    pub long_values_one_in: u32,
     /// The newest revision that a client has been told of.
     pub seen: Revision,
     /// The leases that clients have been granted, newest last. Some have ended.
@@ -66,7 +68,15 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(rng: Rng, key_count: usize, value_bytes_max: usize) -> Self {
-        Self { rng, key_count, value_bytes_max, seen: Revision::FIRST, leases: Vec::new(), values: 0 }
+        Self {
+            rng,
+            key_count,
+            value_bytes_max,
+            long_values_one_in: 8,
+            seen: Revision::FIRST,
+            leases: Vec::new(),
+            values: 0,
+        }
     }
 
     pub fn one_in(&mut self, count: u32) -> bool {
@@ -102,7 +112,7 @@ impl Requests {
     fn value(&mut self) -> Vec<u8> {
         self.values += 1;
         let mut value = format!("v{}", self.values).into_bytes();
-        if self.one_in(8) {
+        if self.one_in(self.long_values_one_in) {
             value.extend(vec![b'.'; self.rng.usize(..=self.value_bytes_max)]);
         }
         value

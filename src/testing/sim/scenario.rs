@@ -1,5 +1,5 @@
 //! One seeded run: clients under faults, then a healed majority that must make progress, then a whole cluster that
-//! must agree.
+//! must agree. In a few runs a majority loses its data instead, and the rest must stop.
 
 use std::time::Duration;
 
@@ -32,7 +32,9 @@ pub fn run(seed: u64) -> Report {
     if mix.permissions {
         setup.users = users();
     }
-    if mix.quota {
+    if let Some(bytes) = mix.memory_bytes {
+        setup.limit_memory(bytes);
+    } else if mix.quota {
         setup.settings.quota_bytes = rng.u64(4..96) << 10;
     }
     tracing::debug!(?setup, ?mix);
@@ -42,8 +44,18 @@ pub fn run(seed: u64) -> Report {
         cluster.network.bytes_per_second = Some(50_000 << rng.u8(..6));
     }
     let loses_data = !mix.membership && rng.u8(..3) == 0;
-    storm(&mut cluster, &mut workload, loses_data, &mut rng);
+    if loses_data && cluster.setup().nodes > 1 && rng.u8(..8) == 0 {
+        storm(&mut cluster, &mut workload, loses_data, up_to(&mut rng, STORM), &mut rng);
+        cluster.lose_majority();
+    } else {
+        storm(&mut cluster, &mut workload, loses_data, STORM, &mut rng);
+        recover(&mut cluster, &mut workload, mix, loses_data, &mut rng);
+    }
+    let (trace, revisions, elapsed) = (cluster.trace(), cluster.history().revision().0, cluster.now() - Moment(0));
+    Report { trace, revisions, elapsed, coverage: cluster.coverage }
+}
 
+fn recover(cluster: &mut Cluster, workload: &mut Workload, mix: Mix, loses_data: bool, rng: &mut Rng) {
     cluster.heal();
     if mix.quota {
         cluster.lift_quota();
@@ -56,7 +68,7 @@ pub fn run(seed: u64) -> Report {
     }
     cluster.insist_on_write(&[]);
     if rng.u8(..32) == 0 {
-        stall_primary(&mut cluster, &mut workload, &mut rng);
+        stall_primary(cluster, workload, rng);
     }
     cluster.insist("every retried call has an outcome", &[], |cluster| {
         workload.attend(cluster);
@@ -65,8 +77,6 @@ pub fn run(seed: u64) -> Report {
     cluster.converge();
 
     cluster.places().for_each(|place| cluster.crash(place, Crash::PowerLoss));
-    let (trace, revisions, elapsed) = (cluster.trace(), cluster.history().revision().0, cluster.now() - Moment(0));
-    Report { trace, revisions, elapsed, coverage: cluster.coverage }
 }
 
 /// In the storm, some other fault nearly always deposes a stalled primary before it gives up by itself.
@@ -107,6 +117,7 @@ fn draw_setup(rng: &mut Rng) -> Setup {
 }
 
 fn draw_mix(rng: &mut Rng) -> Mix {
+    let memory_bytes = (rng.u8(..8) == 0).then(|| rng.usize(128..512) << 10);
     Mix {
         retries: rng.bool(),
         watches: rng.bool(),
@@ -115,7 +126,8 @@ fn draw_mix(rng: &mut Rng) -> Mix {
         membership: rng.u8(..3) == 0,
         handover: rng.u8(..3) == 0,
         permissions: rng.u8(..3) == 0,
-        quota: rng.u8(..4) == 0,
+        quota: rng.u8(..5) == 0 || memory_bytes.is_some(),
+        memory_bytes,
     }
 }
 
@@ -127,7 +139,7 @@ enum Step {
     Upgrade(usize),
 }
 
-fn storm(cluster: &mut Cluster, workload: &mut Workload, loses_data: bool, rng: &mut Rng) {
+fn storm(cluster: &mut Cluster, workload: &mut Workload, loses_data: bool, length: Duration, rng: &mut Rng) {
     let mut nemesis = Nemesis::new(rng.fork(), loses_data);
     let (fault_percent, burst_max) = (rng.u8(10..60), rng.usize(4..20));
     let mut agenda = Agenda::default();
@@ -136,7 +148,7 @@ fn storm(cluster: &mut Cluster, workload: &mut Workload, loses_data: bool, rng: 
     for place in cluster.places() {
         agenda.schedule(Moment(0) + up_to(rng, STORM * 9 / 8), Step::Upgrade(place));
     }
-    while let Some((now, step)) = agenda.take_due(Moment(0) + STORM) {
+    while let Some((now, step)) = agenda.take_due(Moment(0) + length) {
         cluster.run_until(now);
         match step {
             Step::Request => workload.act(cluster),

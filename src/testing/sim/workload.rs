@@ -36,6 +36,8 @@ pub struct Mix {
     pub permissions: bool,
     /// The quota is within reach.
     pub quota: bool,
+    /// The machines have this little memory, and several times as much is written and compacted.
+    pub memory_bytes: Option<usize>,
 }
 
 /// The user that most watchers are, and its role.
@@ -67,14 +69,11 @@ impl Workload {
     pub fn new(mut rng: Rng, mix: Mix) -> Self {
         let sessions = (0..rng.usize(1..6)).map(|_| Session::new(rng.u64(..))).collect();
         let (key_count, value_bytes_max) = (rng.usize(2..20), 1 << rng.u8(4..14));
-        Self {
-            mix,
-            requests: Requests::new(rng, key_count, value_bytes_max),
-            sessions,
-            unanswered: BTreeMap::new(),
-            retries: Vec::new(),
-            addresses_used: MACHINES_MAX,
+        let mut requests = Requests::new(rng, key_count, value_bytes_max);
+        if let Some(bytes) = mix.memory_bytes {
+            (requests.value_bytes_max, requests.long_values_one_in) = (bytes / 32, 1);
         }
+        Self { mix, requests, sessions, unanswered: BTreeMap::new(), retries: Vec::new(), addresses_used: MACHINES_MAX }
     }
 
     /// Mostly a machine that is up, and often the primary.
@@ -100,6 +99,9 @@ impl Workload {
             24..28 => return self.submit_batch(cluster),
             28..33 if self.mix.permissions => Request::Auth(self.auth_request()),
             33..39 if self.mix.quota => self.make_room(cluster),
+            39..48 if self.mix.memory_bytes.is_some() => {
+                Request::Compact { revision: self.requests.seen, physical: false }
+            }
             28..52 => Request::Kv(self.requests.read()),
             52..54 if has_format_2 => Request::Take(self.requests.span()),
             54..56 if has_format_2 && self.mix.leases => self.requests.expiring().into(),

@@ -130,6 +130,7 @@ impl Cluster {
         executor.busy_polls = if has_more { executor.busy_polls + 1 } else { 0 };
         assert!(executor.busy_polls < BUSY_POLLS_MAX, "{address:?} never runs out of work");
         self.observe(address.place);
+        self.check_memory(address.place);
         if has_more | self.serve_watchers(address) {
             self.poll_soon(address);
         } else {

@@ -56,6 +56,7 @@ impl Cluster {
         for id in ShardSet::all(shard_count).iter() {
             owned[id.index() % core_count].push(Shard::open(&node, id, &mut machine.disk, now)?);
         }
+        assert!(machine.is_rolled_back || node.log_entries() >= machine.kept_entries, "node {place} seems rolled back");
         let account = Account::new(ACCOUNT_BYTES);
         let executor = |(index, shards)| Executor {
             core: Core::new(node.clone(), index, shards, now, self.rng.u64(..)),
@@ -72,6 +73,7 @@ impl Cluster {
             Some(Process { node, host, account, cores, disk_requests: Slab::new(), floor, checked: None });
         self.cores(place).for_each(|address| self.poll_soon(address));
         self.shake_hands(place);
+        self.check_memory(place);
         Ok(())
     }
 
@@ -112,6 +114,7 @@ impl Cluster {
             machine.disk.interrupt(request);
         }
         if let Some(process) = &process {
+            machine.kept_entries = machine.kept_entries.max(process.node.kept_entries());
             let is_writing = crash == Crash::PowerLoss && !process.disk_requests.is_empty();
             let is_partial = |(_, request): (_, &DiskRequest)| matches!(request.file, FileName::PartialCheckpoint(_));
             self.coverage.note_if(is_writing, Path::PowerLossInWrite);

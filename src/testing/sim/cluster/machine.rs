@@ -30,6 +30,8 @@ pub struct Machine {
     pub is_disk_faulty: bool,
     pub has_been_sent_a_snapshot: bool,
     pub is_rolled_back: bool,
+    /// What its peers may have seen it keep.
+    pub kept_entries: u64,
     /// Present once its data is lost: the id that it asks to come back under.
     pub successor: Option<MemberId>,
     /// For each shard, when its disk requests complete again.
@@ -53,6 +55,7 @@ impl Machine {
             is_disk_faulty: false,
             has_been_sent_a_snapshot: false,
             is_rolled_back: false,
+            kept_entries: 0,
             successor: None,
             stalled_until: vec![Moment(0); shard_count],
             clock_offset: Duration::ZERO,

@@ -7,6 +7,7 @@ mod driver;
 mod faults;
 mod lifecycle;
 mod machine;
+mod memory;
 mod operator;
 mod repair;
 mod replicas;
@@ -48,6 +49,8 @@ pub struct Setup {
     /// Each start of a process gives it from one core up to this many.
     pub cores_max: usize,
     pub settings: Settings,
+    /// What no process may hold more than.
+    pub memory_bytes: Option<u64>,
     /// What gives the founders their users and roles.
     pub users: Vec<AuthRequest>,
     /// What the founders say that they read, until [`Cluster::upgrade`].
@@ -69,6 +72,7 @@ impl Setup {
             shards: 4,
             cores_max: 3,
             settings: Settings { limits: NodeLimits::tiny(), ..Settings::default() },
+            memory_bytes: None,
             format: Format::NEWEST,
             users: Vec::new(),
             tick: Duration::from_millis(10),

@@ -2,11 +2,14 @@
 //! any new member does.
 
 use super::{Cluster, Crash};
-use crate::api::MemberId;
+use crate::api::{MemberId, Request, Span};
 use crate::engine::node::Obstacle;
 use crate::engine::storage::Fault;
 use crate::testing::sim::coverage::Path;
 use crate::testing::sim::disk::FakeDisk;
+use crate::testing::sim::requests::{as_root, get, put};
+
+const ROUNDS_WITHOUT_MAJORITY: usize = 40;
 
 impl Cluster {
     pub fn wipe(&mut self, place: usize) {
@@ -24,6 +27,36 @@ impl Cluster {
         paths.retain(|path| path.ends_with("manifest") || path.ends_with(".checkpoint"));
         disk.flip_bit(&self.rng.choice(paths).expect("a shard has both"), self.rng.usize(..48));
         self.fail_to_start(place);
+    }
+
+    /// Wipes or damages a majority of the members. The rest then get every chance, and must serve nothing.
+    pub fn lose_majority(&mut self) {
+        let mut places = self.member_places();
+        places.retain(|&place| self.history.meta().members.get(self.member(place)).is_some());
+        self.rng.shuffle(&mut places);
+        for &place in &places[..places.len() / 2 + 1] {
+            match self.rng.bool() {
+                _ if self.is_lost(place) => {}
+                true => self.wipe(place),
+                false => self.damage(place),
+            }
+        }
+        self.coverage.note_if(true, Path::MajorityLost);
+        self.heal();
+        let mut tickets = Vec::new();
+        for _ in 0..ROUNDS_WITHOUT_MAJORITY {
+            self.members_down().into_iter().for_each(|place| self.revive(place));
+            let place = self.rng.usize(self.places());
+            tickets.extend(
+                [put("after", "x"), get(Span::key("after"))].map(|op| self.submit(place, as_root(Request::Kv(op)))),
+            );
+            self.run_for(self.setup.settings.election_timeout / 4);
+        }
+        self.places().for_each(|place| self.crash(place, Crash::PowerLoss));
+        for ticket in tickets {
+            assert!(matches!(self.take_answer(ticket), Some(Err(_))), "a minority served a request");
+        }
+        self.verify();
     }
 
     /// Puts back an older copy of the machine's disk. From now on the node may be found unsound.
