@@ -4,10 +4,10 @@
 //! share. So one class can use most of the account, and can never shut another out.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::api::Error;
+use crate::engine::sync::AtomicUsize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -37,6 +37,18 @@ impl Class {
         Self::BulkyReplies,
         Self::Events,
     ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connections => "connections",
+            Self::Streams => "streams",
+            Self::Traffic => "traffic",
+            Self::Requests => "requests",
+            Self::Replies => "replies",
+            Self::BulkyReplies => "bulky_replies",
+            Self::Events => "events",
+        }
+    }
 }
 
 /// A class's floor is this fraction of the account.
@@ -65,6 +77,11 @@ impl Account {
 
     pub fn held_bytes(&self, class: Class) -> usize {
         self.held_bytes[class as usize].load(SeqCst)
+    }
+
+    /// What is left of the class's floor and of the pool.
+    pub fn free_bytes(&self, class: Class) -> usize {
+        self.floor_bytes.saturating_sub(self.held_bytes(class)) + self.pool_bytes.saturating_sub(self.pooled_bytes())
     }
 
     /// A reservation of nothing, to be grown.
@@ -174,7 +191,9 @@ mod tests {
         let mut floors: Vec<_> = others.map(|class| account.reserve(class, 100).unwrap()).collect();
         assert!(floors.iter_mut().all(|floor| floor.try_grow(1).is_err()));
         assert_eq!(Class::ALL.map(|class| account.held_bytes(class)).iter().sum::<usize>(), 1600);
+        assert_eq!(account.free_bytes(Class::Events), 0);
         drop(greedy);
+        assert_eq!([Class::Streams, Class::Events].map(|class| account.free_bytes(class)), [1000, 900]);
         assert_eq!(floors[0].try_grow(900), Ok(()));
     }
 

@@ -1,6 +1,8 @@
 //! The store as synchronous state machines: no clock, socket, file or thread. Each group imports only from those
 //! listed before it.
 
+pub mod sync;
+
 pub mod account;
 pub mod types;
 

@@ -2,6 +2,8 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod arbitrary;
+#[cfg(feature = "engine")]
+pub mod counts;
 #[cfg(all(feature = "engine", any(test, fuzzing)))]
 pub mod fixture;
 #[cfg(any(test, fuzzing))]

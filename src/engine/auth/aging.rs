@@ -2,16 +2,15 @@
 //! Whether a token lives is then a fact of the log, on which all members agree whatever their own clocks say.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use imbl::{OrdMap, OrdSet};
-use parking_lot::Mutex;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::token::{Claims, TokenLife};
 use super::{AuthChange, AuthState};
+use crate::engine::sync::{AtomicU64, Mutex};
 use crate::engine::types::Caller;
 
 /// How many tokens may be alive past their first deadline, and how many uses a node holds for the log.

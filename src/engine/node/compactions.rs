@@ -3,11 +3,12 @@
 //! A node that is replaying its logs, or catching up, exposes nothing until every shard has arrived. It must drop
 //! compacted history on the way all the same, and only the meta shard's log says how much.
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Condvar;
 
 use crate::api::{Revision, Term};
 use crate::engine::meta::ArchivedMetaChange;
 use crate::engine::order::ArchivedRecord;
+use crate::engine::sync::Mutex;
 use crate::engine::types::{Position, Seq, owned};
 
 /// A frontier that a batch carried, with the term of the batch's entry.

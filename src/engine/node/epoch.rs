@@ -1,13 +1,11 @@
 //! What the primary's cores share for one term.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-
-use parking_lot::RwLock;
 
 use crate::api::{MemberId, Term};
 use crate::engine::meta::{Lessor, Meta};
 use crate::engine::order::{AtomicPosition, Notice, PositionCell, Sequencer};
+use crate::engine::sync::{AtomicBool, AtomicU64, RwLock};
 use crate::engine::types::{LogIndex, Moment, Position, ShardId};
 
 pub(super) struct Epoch {

@@ -6,11 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
-
 use super::Settings;
 use crate::api::MemberId;
 use crate::engine::raft::Usage;
+use crate::engine::sync::Mutex;
 use crate::engine::types::{Moment, ShardId};
 
 /// A window starts at, and never falls below, this many chunks' worth.

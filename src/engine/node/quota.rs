@@ -1,13 +1,11 @@
 //! The memory that the quota counts, and what becomes of a write that finds no room.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-
-use parking_lot::Mutex;
 
 use super::Node;
 use super::shard_state::ShardState;
 use crate::api::Revision;
+use crate::engine::sync::{AtomicU64, Mutex};
 use crate::engine::types::Moment;
 
 /// The shards together may have grown by this fraction of the quota before the total shows it. So a write seldom

@@ -5,11 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::compactions::Compactions;
 use super::epoch::Epoch;
@@ -26,6 +25,7 @@ use crate::api::{ClusterId, Header, MemberId, Revision, Term};
 use crate::engine::auth::TokenUses;
 use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
+use crate::engine::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
 use crate::engine::types::{Position, ShardId, ShardSet};
 use crate::engine::watch::Matcher;
 

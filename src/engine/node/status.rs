@@ -1,11 +1,11 @@
 //! The figures that a node keeps about itself.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Node;
 use crate::api::{ShardStatus, Status};
 use crate::engine::order::PositionCell;
+use crate::engine::sync::AtomicU64;
 use crate::engine::types::ShardId;
 
 /// A number that one core writes, or several add to, and any thread reads.

@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 
 use crossbeam_utils::CachePadded;
-use portable_atomic::AtomicU128;
 
 use crate::api::Revision;
+use crate::engine::sync::AtomicU128;
 use crate::engine::types::{Position, Seq, ShardId};
 
 /// A position that cores share. It is a trait so that a model checker can stand in for the processor.

@@ -6,10 +6,9 @@ use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use crate::api::{Event, KeyValue, Revision};
 use crate::engine::account::{Account, Class, Reservation};
+use crate::engine::sync::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
@@ -162,13 +161,19 @@ pub struct EventEncoder<'a, F> {
 impl<F: Fn(&Event) -> Vec<u8>> EventEncoder<'_, F> {
     #[inline]
     pub fn encoded<'e>(&self, shared: &'e SharedEvent) -> Cow<'e, [u8]> {
+        self.kept(shared).map_or_else(|| Cow::Owned((self.encode)(&shared.event)), Cow::Borrowed)
+    }
+
+    /// `None` if the encoding would have to be made and can't be kept.
+    #[inline]
+    pub fn kept<'e>(&self, shared: &'e SharedEvent) -> Option<&'e [u8]> {
         let kept = &shared.encodings[self.encoding as usize];
         if kept.get().is_none()
             && !self.may_keep.get_or_init(|| self.batch.reservation.lock().account().can_spare(Class::Events, 0))
         {
-            return Cow::Owned((self.encode)(&shared.event));
+            return None;
         }
-        Cow::Borrowed(kept.get_or_init(|| {
+        Some(kept.get_or_init(|| {
             let encoded = (self.encode)(&shared.event);
             self.kept_bytes.update(|total| total + encoded.len());
             encoded.into()

@@ -6,9 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI64, AtomicU64, fence};
-
-use parking_lot::Mutex;
+use std::sync::atomic::fence;
 
 use super::audience::{Audience, GroupKey, Interest};
 use super::event::SharedBatch;
@@ -16,9 +14,14 @@ use super::feed::{Feed, Lost, Reading};
 use crate::api::Revision;
 use crate::engine::account::Account;
 use crate::engine::mvcc::Replica;
+use crate::engine::sync::{AtomicI64, AtomicU64, Mutex};
 
 /// The cursor while nobody watches.
 const UNWATCHED: i64 = i64::MAX;
+
+/// A step locks every shard and may wake every core, so it does more work where there are more of them: up to this
+/// many times more, which keeps it short.
+const STEP_GROWTH_MAX: usize = 4;
 
 /// What a core is sent.
 #[derive(Clone)]
@@ -132,10 +135,11 @@ impl Matcher {
             && !self.state.is_locked()
     }
 
-    /// Does up to `work_max` of matching and as much of posting, unless another core is doing so.
+    /// Does a step of matching and one of posting, unless another core is doing so.
     pub(super) fn step(&self, core: usize, replica: &impl Replica, account: &Arc<Account>, work_max: usize) {
         let Some(mut state) = self.is_due(replica).then(|| self.state.try_lock()).flatten() else { return };
         let Some(present) = replica.present().filter(|_| !state.audience.groups.is_empty()) else { return };
+        let work_max = work_max * state.inboxes.len().min(STEP_GROWTH_MAX);
         let mut woken = if state.is_posting { 0 } else { state.read(replica, present, work_max) };
         if state.is_posting {
             woken |= state.post(account, work_max);

@@ -3,7 +3,7 @@
 //! A [`Cluster`] drives the production [`Core`](crate::engine::node::Core), storage and watch code, and checks all that comes
 //! out. [`run`] puts one through a random workload and random faults; the same seed gives the same run.
 
-mod agenda;
+pub(super) mod agenda;
 mod check;
 mod cluster;
 mod coverage;
