@@ -1,7 +1,7 @@
 //! The two ways in which a write that goes in steps can make other writes wait. Neither keeps a lock between steps, and
 //! neither concerns a read.
 //!
-//! A write that is too large to apply at once holds each shard that it writes, until the shard's owner has applied it.
+//! A write that is too large to apply at once holds each shard that it writes, until the members have applied it.
 //! A transaction that keeps meeting conflicts holds the spans that it depends on, until it is numbered.
 
 use std::collections::VecDeque;
@@ -57,24 +57,25 @@ impl Node {
         }
     }
 
-    /// The owner's next step of a large write, if there is one. True if more are left.
-    pub(super) fn go_on_applying(&self, shard: ShardId, out: &mut Outbox) -> bool {
-        let own = ShardSet::only(shard);
-        if !self.is_applying(own) {
-            return false;
-        }
+    /// The owner's next step of a large write. True once nothing is left to apply.
+    pub(super) fn go_on_applying(&self, shard: ShardId) -> bool {
         let mut state = self.slot(shard);
         let is_applied = state.apply_step(&mut self.step_budget());
         self.count_growth(&mut state);
-        if !is_applied {
-            return true;
-        }
-        if self.applying_shards.fetch_and(!own.bits(), AcqRel) == own.bits() {
-            drop(state);
+        is_applied
+    }
+
+    /// Frees the shard of its large write, if it has one.
+    pub(super) fn end_applying(&self, shard: ShardId, out: &mut Outbox) {
+        let own = ShardSet::only(shard).bits();
+        let held = {
+            let _borrowed = self.slot(shard);
+            self.applying_shards.fetch_and(!own, AcqRel)
+        };
+        if held == own {
             // The writes that waited are parked until the standing next changes.
             self.change_standing(out, |_| {});
         }
-        false
     }
 
     pub(super) fn step_budget(&self) -> Budget {

@@ -8,7 +8,7 @@ use crate::api::{Outcome, ReplicaHash, Revision, Term};
 use crate::engine::auth::TokenDeadline;
 use crate::engine::order::Notice;
 use crate::engine::raft;
-use crate::engine::types::{Encode, LogIndex, SHARDS_MAX, ShardId, Undecodable, decode};
+use crate::engine::types::{Encode, EntryId, LogIndex, SHARDS_MAX, ShardId, Undecodable, decode};
 
 /// Each lane has its own connection, so that heartbeats and votes never wait behind data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,6 +88,15 @@ pub(super) enum Note {
     TokensUsed(Vec<TokenDeadline>),
     /// The receiver must be rebuilt. Not in format 1.
     Condemned(Unsound),
+    /// The entry is committed, and the primary wants to know when it is applied. Not in format 1.
+    AskApplied {
+        shard: ShardId,
+        entry: EntryId,
+    },
+    Applied {
+        shard: ShardId,
+        index: LogIndex,
+    },
 }
 
 /// A transfer has a number that no other shares, and its chunks count from 0.

@@ -58,7 +58,11 @@ impl Core {
         let owner =
             |shard: ShardId| (shard.index() < self.node.shards.len()).then(|| self.node.identity.owner_of(shard));
         let note = match body {
-            Body::Raft(shard, _) | Body::Note(Note::Snapshot { shard, .. }) => return owner(*shard),
+            Body::Raft(shard, _)
+            | Body::Note(Note::Snapshot { shard, .. } | Note::AskApplied { shard, .. } | Note::Applied { shard, .. }) =>
+            {
+                return owner(*shard);
+            }
             Body::Note(note) => note,
         };
         Some(match note {
@@ -97,6 +101,10 @@ impl Core {
                     &mut self.out,
                 );
             }
+            Note::AskApplied { shard, entry } => {
+                self.shards[shard.index() / core_count].handle_ask_applied(from, entry)
+            }
+            Note::Applied { shard, index } => self.shards[shard.index() / core_count].handle_applied(from, index),
             Note::Frontier(notice) => self.node.take_notice(notice, &mut self.out),
             Note::AskFrontier { sender, number } => {
                 self.refresh_standing();

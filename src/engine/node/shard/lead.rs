@@ -83,7 +83,7 @@ impl Shard {
         self.resign(epoch.term);
         self.node.slot(self.id).intake = None;
         // What was left of a large write went with the intake, so this only frees the shard.
-        self.node.go_on_applying(self.id, out);
+        self.end_large_write(out);
         let counters = self.node.shard_counters(self.id);
         counters.undos.add(u64::from(epoch.sequencer.newest() > epoch.frontier()));
         counters.records_uncommitted.set(0);

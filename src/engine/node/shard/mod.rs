@@ -2,6 +2,7 @@
 
 mod apply;
 mod health;
+mod large_write;
 mod lead;
 mod receive;
 mod restart;
@@ -13,6 +14,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use self::apply::Applier;
 use self::health::Health;
+use self::large_write::{Hold, LargeWrite};
 use self::lead::{Bid, Lead};
 use self::receive::Incoming;
 use self::restart::{Restarted, restart};
@@ -41,6 +43,9 @@ pub struct Shard {
     bid: Bid,
     /// Present from when the shard joins this node's epoch until it has undone what lies above the frozen frontier.
     lead: Option<Lead>,
+    large_write: Option<LargeWrite>,
+    /// The primary that wants to know when this entry is applied.
+    asked_applied: Option<(MemberId, LogIndex)>,
     health: Health,
     upkeep: Upkeep,
     outgoing: Vec<Outgoing>,
@@ -78,6 +83,8 @@ impl Shard {
             applier,
             bid: Bid::default(),
             lead: None,
+            large_write: None,
+            asked_applied: None,
             health: Health::default(),
             upkeep: Upkeep::default(),
             outgoing: Vec::new(),
@@ -190,11 +197,11 @@ impl Shard {
         self.leave_ended_epoch(out);
         if self.lead.is_some() {
             // The frontier must not reach a write that is half applied, so its commit waits.
-            let is_applying = self.node.go_on_applying(self.id, out);
-            if !is_applying {
+            let hold = self.step_large_write(now, out);
+            if matches!(hold, Hold::Free) {
                 self.settle_commits(now, out);
             }
-            return is_applying;
+            return matches!(hold, Hold::Applying);
         }
         // The primary is waiting for new entries to be written. Older ones can be applied while the disk works.
         self.has_put_off_applying = std::mem::take(&mut self.has_unwritten_input) && !self.has_put_off_applying;
@@ -212,6 +219,7 @@ impl Shard {
     /// Proposes what is queued, and hands out messages and writes. True if there is more to do.
     pub(super) fn emit(&mut self, now: Moment, out: &mut Outbox) -> bool {
         self.propose_queued();
+        self.report_applied(out);
         let commit = self.raft.commit();
         let has_steps =
             self.step_upkeep() | self.step_transfers(out) | self.step_incoming(now, out) | self.step_garbage();
