@@ -1,4 +1,4 @@
-//! The threads for work that takes long and can't be done in steps: encoding a bulky reply, and bcrypt.
+//! The threads for work that takes long and can't be done in steps: encoding a bulky reply, parsing bulky JSON, and bcrypt.
 
 use std::collections::VecDeque;
 use std::io;

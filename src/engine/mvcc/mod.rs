@@ -34,6 +34,7 @@ mod history;
 mod key_index;
 mod lease_index;
 mod lent;
+mod overlap;
 mod partition;
 mod plan;
 mod selection;
@@ -53,11 +54,14 @@ pub use evaluate::{Context, Plan, plan};
 pub use garbage::Garbage;
 pub use hash::Hasher;
 pub use lent::{Lent, shards_of, shards_of_span};
+pub use overlap::OverlapCheck;
 pub use partition::{ArchivedEffect, Effect, Partition};
 pub use plan::{read, sum};
 pub use sorted::WARMED_KEYS;
 pub use stepped::{Draft, Evaluation, LeasedKeys, Partitions, Recheck, Restamping, SpanSet, needs_steps, oldest_read};
-pub use validate::{validate, validate_expiring};
+#[cfg(any(test, fuzzing))]
+pub use validate::validate;
+pub use validate::{begin_validation, validate_expiring};
 pub use versions::Versions;
 
 use crate::api::Revision;

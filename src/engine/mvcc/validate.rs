@@ -1,25 +1,41 @@
 //! The checks on an operation that need no state, in etcd's order.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
-
 use itertools::Itertools;
 
-use crate::api::{Error, Expiring, LEASE_TTL_SECONDS_MAX, LeaseId, Op, Put, Span, TTL_MILLISECONDS_MIN, Txn};
+use super::{Budget, OverlapCheck};
+use crate::api::{Error, Expiring, LEASE_TTL_SECONDS_MAX, LeaseId, Op, Put, TTL_MILLISECONDS_MIN, Txn};
 
 /// Up to this many operations, comparing every pair is quicker than sorting them.
 const PAIRED_OPS_MAX: usize = 8;
 
-pub fn validate(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
+/// The check for overlaps may take this many keys' worth as the request arrives.
+const OVERLAP_KEYS_AT_ONCE: usize = 1024;
+
+/// Returns what is left to check of a transaction that is too long to check at once.
+#[inline]
+pub fn begin_validation(op: &Op, txn_ops_max: usize) -> Result<Option<OverlapCheck>, Error> {
     check_fields(op, txn_ops_max)?;
-    if let Op::Txn(txn) = op {
-        for branch in [&txn.success, &txn.failure] {
-            if !is_plainly_disjoint(branch) {
-                Writes::of(branch)?;
-            }
+    match op {
+        Op::Txn(txn) if !(is_plainly_disjoint(&txn.success) && is_plainly_disjoint(&txn.failure)) => {
+            let mut check = OverlapCheck::new();
+            Ok((!check.step(op, &mut Budget::of_keys(OVERLAP_KEYS_AT_ONCE))?).then_some(check))
         }
+        _ => Ok(None),
     }
-    Ok(())
+}
+
+/// All the checks. That for overlaps must come out the same in the shortest steps.
+#[cfg(any(test, fuzzing))]
+pub fn validate(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
+    let finish = |mut check: OverlapCheck, step_keys| {
+        while !check.step(op, &mut Budget::of_keys(step_keys))? {}
+        Ok(())
+    };
+    check_fields(op, txn_ops_max)?;
+    let verdict =
+        begin_validation(op, txn_ops_max).and_then(|left| left.map_or(Ok(()), |left| finish(left, usize::MAX)));
+    assert_eq!(finish(OverlapCheck::new(), 1), verdict, "{op:?}");
+    verdict
 }
 
 pub fn validate_expiring(Expiring { write, ttl_milliseconds }: &Expiring) -> Result<(), Error> {
@@ -72,74 +88,4 @@ fn check_put(put: &Put) -> Result<(), Error> {
         return Err(Error::LeaseProvided);
     }
     Ok(())
-}
-
-/// What a branch may write, on any path through it.
-#[derive(Default)]
-struct Writes<'a> {
-    stored: BTreeSet<&'a [u8]>,
-    /// Spans that do not overlap, by their start.
-    deleted: BTreeMap<&'a [u8], Reach<'a>>,
-}
-
-/// Where a span ends: below the key, or just after it if the flag is set.
-type Reach<'a> = (&'a [u8], bool);
-
-impl<'a> Writes<'a> {
-    /// Fails if a key may be stored twice, or stored and deleted. As in etcd, two things pass: an open-ended delete,
-    /// and a delete in a nested transaction of a key that an earlier nested one stores.
-    fn of(branch: &'a [Op]) -> Result<Self, Error> {
-        let mut writes = Self::default();
-        for op in branch {
-            if let Op::Delete(delete) = op {
-                writes.delete_span(&delete.span);
-            }
-        }
-        for op in branch {
-            if let Op::Txn(txn) = op {
-                let (success, failure) = (Self::of(&txn.success)?, Self::of(&txn.failure)?);
-                success.stored.union(&failure.stored).try_for_each(|key| writes.store(key))?;
-                for (start, reach) in success.deleted.into_iter().chain(failure.deleted) {
-                    writes.delete(start, reach);
-                }
-            }
-        }
-        for op in branch {
-            match op {
-                Op::Put(put) => writes.store(&put.key)?,
-                Op::Add(add) => writes.store(&add.key)?,
-                Op::Range(_) | Op::Delete(_) | Op::Txn(_) => {}
-            }
-        }
-        Ok(writes)
-    }
-
-    fn store(&mut self, key: &'a [u8]) -> Result<(), Error> {
-        if self.covering(key).is_none() && self.stored.insert(key) { Ok(()) } else { Err(Error::DuplicateKey) }
-    }
-
-    /// The start of the deleted span that holds `key`.
-    fn covering(&self, key: &'a [u8]) -> Option<&'a [u8]> {
-        let (&start, &reach) = self.deleted.range::<&[u8], _>(..=key).next_back()?;
-        ((key, false) < reach).then_some(start)
-    }
-
-    fn delete_span(&mut self, span: &'a Span) {
-        match span.end_bound() {
-            Bound::Included(key) => self.delete(key, (key, true)),
-            Bound::Excluded(end) if !span.is_empty() => self.delete(&span.key, (end, false)),
-            Bound::Excluded(_) | Bound::Unbounded => {}
-        }
-    }
-
-    fn delete(&mut self, start: &'a [u8], mut reach: Reach<'a>) {
-        let start = self.covering(start).unwrap_or(start);
-        while let Some((&next, &next_reach)) = self.deleted.range::<&[u8], _>(start..).next()
-            && (next, false) < reach
-        {
-            self.deleted.remove(next);
-            reach = reach.max(next_reach);
-        }
-        self.deleted.insert(start, reach);
-    }
 }

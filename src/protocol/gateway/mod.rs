@@ -19,7 +19,7 @@ use std::sync::LazyLock;
 use bytes::{Buf, Bytes};
 use foldhash::HashMap;
 use futures::future::ready;
-use futures::stream::{self, StreamExt};
+use futures::stream::{self, StreamExt, TryStreamExt};
 use http::request::Parts;
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
@@ -44,8 +44,8 @@ const JSON_GROWTH_MAX: usize = 2;
 /// that it may have.
 const ITEM_BYTES_MIN: usize = 24;
 
-/// A reply above this size, as protobuf, takes too long to turn into JSON on a core.
-const INLINE_REPLY_BYTES_MAX: usize = 32 << 10;
+/// A message above this size takes too long to turn into JSON, or out of it, on a core.
+const INLINE_BYTES_MAX: usize = 32 << 10;
 
 /// About what a key takes in those three forms, besides its bytes.
 const PARSED_KEY_BYTES: usize = 768;
@@ -81,7 +81,7 @@ impl Encoder for Json {
     /// The protobuf, its parsed form and the text are all in memory at once.
     const LIMITS: ReplyLimits = ReplyLimits {
         encoded_bytes: |response| 3 * response.size_bytes_with(PARSED_KEY_BYTES / 3),
-        bulky_bytes_min: INLINE_REPLY_BYTES_MAX,
+        bulky_bytes_min: INLINE_BYTES_MAX,
         ..ReplyLimits::DEFAULT
     };
 
@@ -134,16 +134,16 @@ pub async fn call(service: &Rc<Service>, path: &str, head: &Parts, body: Body) -
     Ok(Output::Many(route.method, lines.map(|line| Ok(line.into())).boxed_local()))
 }
 
-/// Turns `bytes` of protobuf into JSON, off the core if that is much.
+/// Converts `bytes` between protobuf and JSON, off the core if that is much.
 async fn convert<T: Send + 'static>(
     service: &Rc<Service>,
     bytes: usize,
-    to_json: impl FnOnce() -> T + Send + 'static,
+    work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    if bytes <= INLINE_REPLY_BYTES_MAX {
-        return to_json();
+    if bytes <= INLINE_BYTES_MAX {
+        return work();
     }
-    service.offload(Job::Encoding, to_json).await.expect("no encoding is crowded out")
+    service.offload(Job::Encoding, work).await.expect("no encoding is crowded out")
 }
 
 impl Route {
@@ -155,10 +155,12 @@ impl Route {
         let bytes_max = JSON_GROWTH_MAX * message_bytes_max(service);
         let splitter = ObjectSplitter::new(bytes_max, bytes_max / ITEM_BYTES_MIN);
         let objects = inbound::messages(Rc::clone(service), body, splitter);
-        let requests = objects.map(|object| {
-            let object = object?;
+        let service = Rc::clone(service);
+        let requests = objects.and_then(move |object| {
+            let (service, bytes) = (Rc::clone(&service), object.len());
             // The object holds the request's reservation.
-            Ok(inbound::charged(json::to_protobuf(&self.input, &object)?, object))
+            let parse = move || Ok(inbound::charged(json::to_protobuf(&self.input, &object)?, object));
+            async move { convert(&service, bytes, parse).await }
         });
         match self.method.handler {
             Handler::BidiStream(_) => requests.boxed_local(),

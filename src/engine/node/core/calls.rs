@@ -90,23 +90,24 @@ impl Core {
     #[inline]
     fn take_call(&mut self, mut pending: OpenCall) {
         self.open_calls += 1;
-        if let Err(error) = self.check_call(&pending.call.request) {
-            return self.respond(pending.origin, Err(error));
-        }
         pending.call.once.take_if(|_| !pending.call.request.is_deduplicated());
-        self.route(pending);
+        match self.check_call(&pending.call.request) {
+            Ok(None) => self.route(pending),
+            Ok(Some(unfinished)) => self.start_job(pending, Work::Check(unfinished)),
+            Err(error) => self.respond(pending.origin, Err(error)),
+        }
     }
 
-    fn check_call(&self, request: &Request) -> Result<(), Error> {
+    fn check_call(&self, request: &Request) -> Result<Option<mvcc::OverlapCheck>, Error> {
         if self.open_calls > self.node.settings.limits.calls_per_core_max {
             return Err(Error::TooManyRequests);
         }
         match request {
-            Request::Kv(op) => mvcc::validate(op, self.node.settings.txn_ops_max),
+            Request::Kv(op) => mvcc::begin_validation(op, self.node.settings.txn_ops_max),
             Request::Take(span) if span.key.is_empty() => Err(Error::EmptyKey),
-            Request::Expiring(expiring) => mvcc::validate_expiring(expiring),
+            Request::Expiring(expiring) => mvcc::validate_expiring(expiring).map(|()| None),
             Request::MovePrimary { .. } if self.seen.standing.epoch.is_none() => Err(Error::NotPrimary),
-            _ => Ok(()),
+            _ => Ok(None),
         }
     }
 

@@ -11,8 +11,8 @@ use super::line::Line;
 use super::long_reads::LongRead;
 use super::open_call::{Next, OpenCall, Origin};
 use super::timers::Periodic;
-use crate::api::{Error, Revision};
-use crate::engine::mvcc::Garbage;
+use crate::api::{Error, Request, Revision};
+use crate::engine::mvcc::{Budget, Garbage, OverlapCheck};
 use crate::engine::node::evaluate::{Progress, SteppedCall, Surroundings};
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::visibility::Pin;
@@ -25,10 +25,14 @@ const ACTIVE_JOBS_MAX: usize = 4;
 const FIRST_STEPS_MAX: usize = 8;
 /// Starting this many jobs takes about as long as a full step.
 const STARTS_PER_STEP: usize = 64;
+/// A step of checking a request, which searches no index and so can do more.
+const CHECKED_KEYS_PER_STEP: usize = 4096;
 /// How long a job rests when another write holds what it needs.
 const BLOCKED_REST: Duration = Duration::from_millis(2);
 
 pub(super) enum Work {
+    /// Of the request itself, before it is routed.
+    Check(OverlapCheck),
     /// From the state that this node exposes at `present`. Only a read that has to wait gets a pin.
     Read { read: Box<LongRead>, present: Revision, pin: Option<Pin> },
     /// From the primary's newest state.
@@ -67,7 +71,7 @@ impl Job {
     }
 
     fn lane(&self) -> usize {
-        if matches!(self.work, Work::Read { .. }) { READS } else { WRITES }
+        if matches!(self.work, Work::Primary(_)) { WRITES } else { READS }
     }
 
     fn pinned(mut self, node: &Arc<Node>) -> Self {
@@ -172,6 +176,7 @@ impl Jobs {
             lane.active.push_back(job.pinned(&self.node));
         } else if lane.waiting.length() < limits.jobs_per_core_max || !lane.waiting.has_any_of(job.client()) {
             match &mut job.work {
+                Work::Check(_) => {}
                 Work::Read { read, .. } => read.rewind(),
                 Work::Primary(call) => call.rewind(&mut self.garbage),
             }
@@ -190,7 +195,14 @@ impl Jobs {
                 read.step(node, call, budget).transpose().map(|result| Next::Read(*present, result))
             }
             // Its client could only be told that the outcome is unknown.
-            Work::Primary(_) if is_late => Some(Next::Refuse(Error::TooManyRequests)),
+            Work::Check(_) | Work::Primary(_) if is_late => Some(Next::Refuse(Error::TooManyRequests)),
+            Work::Check(check) => {
+                let Request::Kv(op) = &call.request else { unreachable!("only a transaction is checked in steps") };
+                *budget = Budget::of_keys(CHECKED_KEYS_PER_STEP);
+                check
+                    .step(op, budget)
+                    .map_or_else(|error| Some(Next::Refuse(error)), |is_done| is_done.then_some(Next::Route))
+            }
             Work::Primary(stepped) => {
                 match stepped.step(&mut Surroundings { node, now, call, budget, garbage: &mut self.garbage, out }) {
                     Progress::Unfinished => None,
@@ -211,6 +223,7 @@ impl Jobs {
 
     fn end(&mut self, job: Job, ending: Next) {
         match job.work {
+            Work::Check(_) => {}
             Work::Read { read, .. } => read.discard(&mut self.garbage),
             Work::Primary(mut call) => call.rewind(&mut self.garbage),
         }

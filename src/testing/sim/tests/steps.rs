@@ -7,7 +7,7 @@ use crate::api::{
     Compare, CompareOperator, CompareTarget, Error, LeaseId, LeaseRequest, Op, OpResult, Range, Request, Response,
     Revision, SortOrder, SortTarget, Span, Txn,
 };
-use crate::engine::node::{Call, Ticket};
+use crate::engine::node::{Call, ClientId, Ticket};
 use crate::testing::sim::requests::{delete, put, put_leased};
 use crate::testing::sim::{Cluster, Path, Setup};
 
@@ -64,6 +64,10 @@ fn slow_story_within(request_timeout: Duration, keys: usize, tell: impl Fn(&mut 
     });
 }
 
+fn keys_held(cluster: &Cluster, place: usize) -> u64 {
+    cluster.node(place).expect("it runs").status().shards.iter().map(|shard| shard.keys).sum()
+}
+
 impl Cluster {
     #[track_caller]
     fn promptly<T>(&mut self, act: impl FnOnce(&mut Self) -> T) -> T {
@@ -102,6 +106,24 @@ fn deletes_in_a_branch_that_does_not_run_put_no_failover_off() {
         assert!(cluster.now() - frozen < seconds(2), "{:?}", cluster.now() - frozen);
         assert_eq!(cluster.read(successor, "k"), found("v"));
     });
+}
+
+#[test]
+fn a_read_overtakes_the_check_of_a_transaction_with_thousands_of_operations() {
+    // No story, since the model takes only valid requests.
+    let mut cluster = Cluster::new(Setup::new(0));
+    cluster.settle();
+    let [primary, ..] = cluster.roles::<3>();
+    let puts = |outer| txn((0..64).map(|inner| put(format!("nested/{outer}/{inner}"), "")).collect());
+    let failure = (0..63).map(puts).chain([put("nested/0/0", "twice")]).collect();
+    let calls = [
+        Op::Txn(Txn { failure, ..Txn::default() }),
+        Op::Range(Range { serializable: true, ..Range::new(Span::key("k")) }),
+    ];
+    let calls = calls.map(|op| Call::internal(Request::Kv(op))).into();
+    let [long, read] = cluster.submit_together(ClientId::default(), primary, calls)[..] else { panic!() };
+    assert!(cluster.wait(read).is_ok() && cluster.take_answer(long).is_none());
+    assert_eq!(cluster.wait(long), Err(Error::DuplicateKey));
 }
 
 #[test]
@@ -170,6 +192,34 @@ fn a_large_delete_deposes_nobody_and_holds_up_no_read_or_renewal() {
 }
 
 #[test]
+fn a_follower_that_applies_a_large_delete_more_slowly_holds_up_no_read() {
+    slow_story(2 * KEYS, |cluster, _| {
+        let [primary, follower, _] = cluster.roles();
+        let long = cluster.begin(primary, delete(many()));
+        cluster.outlast(long, |cluster| {
+            cluster.pause(follower, millis(60));
+            assert!(cluster.promptly(|cluster| cluster.read(follower, "many/0/0")).is_ok());
+            cluster.run_for(millis(120));
+        });
+        assert_eq!(cluster.promptly(|cluster| cluster.read(follower, "many/0/0")), Ok(None));
+    });
+}
+
+#[test]
+fn a_follower_that_hardly_runs_delays_a_large_delete_by_only_as_long_again() {
+    slow_story(KEYS, |cluster, _| {
+        let [primary, follower, _] = cluster.roles();
+        let (began, long, mut applied) = (cluster.now(), cluster.begin(primary, delete(many())), None);
+        cluster.outlast(long, |cluster| {
+            cluster.pause(follower, millis(50));
+            cluster.run_for(millis(55));
+            applied = applied.or((keys_held(cluster, primary) == 0).then_some(cluster.now()));
+        });
+        assert!(cluster.now() - began < (applied.expect("it was applied") - began) * 2 + PROMPT);
+    });
+}
+
+#[test]
 fn a_write_that_waits_out_its_time_behind_a_large_one_is_told_of_too_many_requests() {
     slow_story_within(millis(700), 4 * KEYS, |cluster, lease| {
         let [primary, follower, _] = cluster.roles();
@@ -192,16 +242,13 @@ fn a_write_that_waits_out_its_time_behind_a_large_one_is_told_of_too_many_reques
 fn a_large_delete_that_never_commits_is_undone_in_steps() {
     slow_story(KEYS, |cluster, _| {
         let [primary, ..] = cluster.roles::<3>();
-        let keys_held = |cluster: &Cluster| -> u64 {
-            cluster.node(primary).expect("it runs").status().shards.iter().map(|shard| shard.keys).sum()
-        };
         cluster.isolate(primary);
         let lost = cluster.begin(primary, crate::testing::fixture::delete(many()));
-        cluster.run_to(|cluster| keys_held(cluster) < KEYS as u64 - 100);
+        cluster.run_to(|cluster| keys_held(cluster, primary) < KEYS as u64 - 100);
         assert!(cluster.wait(lost).is_err_and(|error| error.is_outcome_unknown()));
         cluster.wait_for_successor(primary);
         cluster.network.heal();
-        cluster.run_to(|cluster| keys_held(cluster) == KEYS as u64);
+        cluster.run_to(|cluster| keys_held(cluster, primary) == KEYS as u64);
         assert_eq!(cluster.read(primary, "many/0/0"), found("0.0"));
     });
 }
