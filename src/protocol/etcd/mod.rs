@@ -4,6 +4,7 @@
 //! transport: `grpc` carries their messages over HTTP/2, and `gateway` turns the same messages into JSON.
 
 pub(super) mod call;
+pub(super) mod excerpt;
 pub mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;

@@ -1,13 +1,15 @@
 //! Writing a watch response a chunk at a time. One revision may be of any size and have any number of watchers, so a
 //! stream copies out only as much of the shared encodings as its client has room for.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::outbound::Chunk;
+use super::excerpt::Excerpt;
+use super::outbound::{Chunk, Writer};
 use super::status::Status;
 use crate::api::Event;
 use crate::engine::account::Account;
-use crate::engine::watch::{Encoding, Events};
+use crate::engine::watch::{Encoding, Events, SharedEvent};
 
 /// One step measures events of this many bytes, each counted as at least `EVENT_BYTES_MIN`.
 const STEP_BYTES: usize = 1 << 20;
@@ -22,6 +24,8 @@ pub struct Layout {
     pub head: PutHead,
     /// It begins with `separator_bytes` that the first event leaves out.
     pub event: fn(&Event) -> Vec<u8>,
+    /// The same bytes.
+    pub excerpt: fn(&Event, &mut Excerpt),
     pub separator_bytes: usize,
     pub tail_after_events: &'static [u8],
     /// A larger response is spread over several chunks.
@@ -50,11 +54,17 @@ impl WatchWriter {
         account: &Arc<Account>,
     ) -> Result<bool, Status> {
         let (encoder, mut work) = (events.encoder(layout.encoding, layout.event), 0);
+        let copy = |shared: &SharedEvent, part: Range<usize>, out: &mut Vec<u8>| {
+            Excerpt::take(part, out, |excerpt| match encoder.kept(shared) {
+                Some(encoded) => excerpt.raw(encoded),
+                None => (layout.excerpt)(&shared.event, excerpt),
+            })
+        };
         for event in &events[self.measured_count..] {
             if work >= STEP_BYTES {
                 return Ok(false);
             }
-            let bytes = encoder.encoded(event).len();
+            let bytes = copy(event, 0..0, &mut Vec::new());
             (self.measured_count, self.left_bytes) = (self.measured_count + 1, self.left_bytes + bytes);
             work += bytes.max(EVENT_BYTES_MIN);
         }
@@ -68,11 +78,10 @@ impl WatchWriter {
             if room == 0 {
                 return Ok(false);
             }
-            let encoded = encoder.encoded(event);
-            let part = &encoded[*offset..encoded.len().min(*offset + room)];
-            chunk.buffer().extend_from_slice(part);
-            (room, self.left_bytes, *offset) = (room - part.len(), self.left_bytes - part.len(), *offset + part.len());
-            if *offset == encoded.len() {
+            let length = copy(event, *offset..offset.saturating_add(room), chunk.buffer());
+            let copied = room.min(length - *offset);
+            (room, self.left_bytes, *offset) = (room - copied, self.left_bytes - copied, *offset + copied);
+            if *offset == length {
                 (*index, *offset) = (*index + 1, 0);
             }
         }

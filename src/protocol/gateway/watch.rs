@@ -1,14 +1,13 @@
 //! Watches as lines of JSON. An event is spelled once for all its watchers, so it doesn't go by way of protobuf.
 
-use std::io::Write;
-
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 
 use super::{LINE_END, LINE_START, ROUTES, json};
 use crate::api::{Event, KeyValue};
 use crate::engine::watch::Encoding;
+use crate::protocol::etcd::excerpt::Excerpt;
 use crate::protocol::etcd::methods::{Handler, Method};
+use crate::protocol::etcd::outbound::Writer;
 use crate::protocol::etcd::services::watch::watch_in;
 use crate::protocol::etcd::status::Status;
 use crate::protocol::etcd::watch_writer::Layout;
@@ -26,6 +25,7 @@ static LINES: Layout = Layout {
     encoding: Encoding::Json,
     head,
     event,
+    excerpt: put_event,
     separator_bytes: 1,
     tail_after_events: b"]}}\n",
     chunk_bytes_max: 8 << 20,
@@ -44,25 +44,32 @@ fn head(fields: &[u8], events_bytes: usize, out: &mut Vec<u8>) -> Result<(), Sta
 }
 
 pub(super) fn event(event: &Event) -> Vec<u8> {
-    let mut out = Vec::from(if event.kv.is_deletion() { r#",{"type":"DELETE","kv":"# } else { r#",{"kv":"# });
-    put_kv(&mut out, &event.kv);
-    if let Some(prev_kv) = &event.prev_kv {
-        out.extend_from_slice(br#","prev_kv":"#);
-        put_kv(&mut out, prev_kv);
-    }
-    out.push(b'}');
+    let mut out = Vec::new();
+    Excerpt::take(0..usize::MAX, &mut out, |whole| put_event(event, whole));
     out
 }
 
+fn put_event(event: &Event, out: &mut Excerpt) {
+    out.raw(if event.kv.is_deletion() { r#",{"type":"DELETE","kv":"# } else { r#",{"kv":"# }.as_bytes());
+    put_kv(out, &event.kv);
+    if let Some(prev_kv) = &event.prev_kv {
+        out.raw(br#","prev_kv":"#);
+        put_kv(out, prev_kv);
+    }
+    out.raw(b"}");
+}
+
 /// As in protobuf's mapping, numbers are strings, and a zero or empty field is left out. No key is empty.
-fn put_kv(out: &mut Vec<u8>, kv: &KeyValue) {
-    let number = |out: &mut Vec<u8>, name: &str, number: i64| {
+fn put_kv(out: &mut Excerpt, kv: &KeyValue) {
+    let number = |out: &mut Excerpt, name: &str, number: i64| {
         if number != 0 {
-            write!(out, r#","{name}":"{number}""#).expect("a vector takes every byte");
+            out.raw(format!(r#","{name}":"{number}""#).as_bytes());
         }
     };
-    let bytes = |out: &mut Vec<u8>, before: &str, bytes: &[u8]| {
-        out.extend_from_slice([before, &BASE64_STANDARD.encode(bytes), "\""].concat().as_bytes());
+    let bytes = |out: &mut Excerpt, before: &str, bytes: &[u8]| {
+        out.raw(before.as_bytes());
+        out.base64(bytes);
+        out.raw(b"\"");
     };
     bytes(out, r#"{"key":""#, kv.key());
     number(out, "create_revision", kv.create_revision().0);
@@ -72,5 +79,5 @@ fn put_kv(out: &mut Vec<u8>, kv: &KeyValue) {
         bytes(out, r#","value":""#, kv.value());
     }
     number(out, "lease", kv.lease().0);
-    out.push(b'}');
+    out.raw(b"}");
 }

@@ -22,6 +22,8 @@ use crate::protocol::etcd::watch_writer::{Layout, WatchWriter};
 /// With this code etcd's clients resume their watches by themselves.
 const EVICTED: Status = Status::fixed(Code::Unavailable, "flotilla: the watch was not read while memory was short");
 
+const EVENTS_FIELD: u64 = 11;
+
 static MESSAGES: Layout = Layout {
     encoding: Encoding::Protobuf,
     head: |fields, events_bytes, out| {
@@ -30,6 +32,7 @@ static MESSAGES: Layout = Layout {
         Ok(())
     },
     event: encode_event,
+    excerpt: |event, out| out.message(EVENTS_FIELD, event),
     separator_bytes: 0,
     tail_after_events: &[],
     chunk_bytes_max: BATCH_BYTES,
@@ -163,6 +166,6 @@ impl Fields for Event {
 pub fn encode_event(event: &Event) -> Vec<u8> {
     let length = event.length();
     let mut bytes = Vec::with_capacity(1 + prost::length_delimiter_len(length) + length);
-    bytes.message(11, event);
+    bytes.message(EVENTS_FIELD, event);
     bytes
 }
