@@ -23,6 +23,7 @@ pub use grpc::{CLIENT_VERSIONS, GrpcCall};
 
 use self::calls::Calls;
 use crate::api::{MemberId, Outcome};
+use crate::engine::account::Account;
 use crate::engine::node::Node;
 use crate::engine::types::ShardId;
 
@@ -167,8 +168,8 @@ impl Metrics {
     }
 
     /// The page in Prometheus's text format. Each core's counts are as of its last flush.
-    pub fn render(&self, node: &Node) -> String {
-        page::render(&self.families, node)
+    pub fn render(&self, node: &Node, account: &Account) -> String {
+        page::render(&self.families, node, account)
     }
 
     fn flush_counts(&self) {

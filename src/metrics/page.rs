@@ -6,12 +6,14 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::Families;
 use super::families::add;
 use crate::api::{AlarmKind, ETCD_VERSION, ShardStatus};
+use crate::engine::account::{Account, Class};
 use crate::engine::node::{Node, ShardCounters};
 use crate::engine::types::ShardId;
 
-pub(super) fn render(families: &Families, node: &Node) -> String {
+pub(super) fn render(families: &Families, node: &Node, account: &Account) -> String {
     let page = Page(Registry::new());
     page.add_node(node);
+    page.add_account(account);
     page.add_peers(families, node);
     let shared = families.registry.gather();
     for (name, alias) in [("process_open_fds", "os_fd_used"), ("process_max_fds", "os_fd_limit")] {
@@ -130,6 +132,16 @@ impl Page {
             self.add(name, help, [label], [([value], 1.0)]);
         }
         self.add_shards(&shards);
+    }
+
+    fn add_account(&self, account: &Account) {
+        let add = |name, help, value: &dyn Fn(Class) -> usize| {
+            self.add(name, help, ["class"], Class::ALL.map(|class| ([class.name().into()], value(class) as f64)));
+        };
+        add("flotilla_client_memory_bytes", "The memory held for clients.", &|class| account.held_bytes(class));
+        add("flotilla_client_memory_free_bytes", "How much more the class can be granted.", &|class| {
+            account.free_bytes(class)
+        });
     }
 
     fn add_peers(&self, families: &Families, node: &Node) {

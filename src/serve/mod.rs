@@ -409,7 +409,7 @@ impl Service {
         while !have_all_flushed() && self.now() < deadline {
             self.next_turn().await;
         }
-        self.metrics.render(self.node())
+        self.metrics.render(self.node(), self.account())
     }
 
     /// For a wait on another thread, which sets off a turn when it has news.

@@ -17,10 +17,10 @@ const PARENT_VARIABLE: &str = "FLOTILLA_TEST_CGROUP";
 const LEASE_TTL_SECONDS: i64 = 86_400;
 
 /// A control group, which is removed once its process has ended.
-struct Limit(PathBuf);
+pub struct Limit(PathBuf);
 
 impl Limit {
-    fn new(mib: u64) -> Self {
+    pub fn new(mib: u64) -> Self {
         let parent = std::env::var_os(PARENT_VARIABLE).unwrap_or_else(|| panic!("{PARENT_VARIABLE} is not set"));
         let limit = Self(Path::new(&parent).join(format!("flotilla-{:x}", fastrand::u64(..))));
         fs::create_dir(&limit.0).unwrap();
@@ -30,7 +30,7 @@ impl Limit {
         limit
     }
 
-    fn start(&self, node: &mut Node) {
+    pub fn start(&self, node: &mut Node) {
         let mut command = Command::new("sh");
         command.args(["-c", r#"echo $$ > "$GROUP/cgroup.procs" && exec "$0" serve "$@""#]);
         command.arg(env!("CARGO_BIN_EXE_flotilla")).env("GROUP", &self.0);

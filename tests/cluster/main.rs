@@ -10,6 +10,7 @@ mod cgroups;
 mod cli;
 mod client;
 mod crashes;
+mod crowds;
 mod damage;
 mod drop_in;
 mod etcd_answers;

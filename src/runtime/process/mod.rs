@@ -1,5 +1,6 @@
 //! The process and its threads: starting, driving each core, and stopping.
 
+mod allocator;
 mod clients;
 pub(super) mod clock;
 mod driver;

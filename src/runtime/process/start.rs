@@ -9,6 +9,7 @@ use anyhow::Context;
 use itertools::Itertools;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::allocator::AllocatorPolicy;
 use super::clock::Doorbells;
 use super::establish::{establish, restart_to_rebuild};
 use super::executor::{self, Fleet};
@@ -44,6 +45,7 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     logging::start(&config.log)?;
     config.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    let allocator = AllocatorPolicy::start(config.memory_bytes);
     preflight::probe_io_uring()?;
     let Cores { numbers: mut cpus, are_own } = preflight::choose_cores(&config.cores)?;
 
@@ -126,7 +128,7 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     std::mem::forget(directory);
 
     let certificates = [&client_tls, &metrics_tls, &peer_tls].into_iter().flatten().cloned().collect();
-    Supervisor::new(&fleet, certificates).run(&reports, || {
+    Supervisor::new(&fleet, allocator, certificates).run(&reports, || {
         is_starting.store(false, Ordering::Relaxed);
         door.lead_to(fleet.gate.clone());
         let gate = fleet.gate.clone();

@@ -9,6 +9,7 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::allocator::AllocatorPolicy;
 use super::clock::Doorbell;
 use super::executor::Fleet;
 use super::mail::{Letter, Report};
@@ -28,6 +29,7 @@ const LINGER: Duration = Duration::from_millis(50);
 
 pub struct Supervisor<'a> {
     fleet: &'a Fleet,
+    allocator: AllocatorPolicy,
     certificates: Vec<Arc<Tls>>,
     certificates_read: Instant,
     /// Set from when the shards are open until systemd has been told.
@@ -42,9 +44,10 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(fleet: &'a Fleet, certificates: Vec<Arc<Tls>>) -> Self {
+    pub fn new(fleet: &'a Fleet, allocator: AllocatorPolicy, certificates: Vec<Arc<Tls>>) -> Self {
         Self {
             fleet,
+            allocator,
             certificates,
             certificates_read: Instant::now(),
             ready_by: None,
@@ -119,6 +122,7 @@ impl<'a> Supervisor<'a> {
     fn make_round(&mut self) -> anyhow::Result<()> {
         let (now, node) = (Instant::now(), self.fleet.shared.node());
         ensure!(self.stop_by.is_none_or(|deadline| now < deadline), "the node did not stop in time");
+        self.allocator.review();
         let is_serving = node.present().is_some();
         if self.ready_by.take_if(|deadline| is_serving || now > *deadline).is_some() {
             notify(NotifyState::Ready);

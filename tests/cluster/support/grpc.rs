@@ -57,6 +57,19 @@ impl Grpc {
         self.call("/v3lockpb.Lock/Lock", &[vec![0x0a], with_length(b"lock")].concat(), count);
     }
 
+    pub fn put(&mut self, key: &[u8], count: u32) {
+        self.call("/etcdserverpb.KV/Put", &[vec![0x0a], with_length(key)].concat(), count);
+    }
+
+    /// Starts `count` grants of a lease for two minutes.
+    pub fn grant(&mut self, count: u32) {
+        self.call("/etcdserverpb.Lease/LeaseGrant", &[0x08, 120], count);
+    }
+
+    pub fn snapshot(&mut self) {
+        self.call("/etcdserverpb.Maintenance/Snapshot", &[], 1);
+    }
+
     /// Starts a watch of a span, with the previous values.
     pub fn watch(&mut self, key: &[u8], end: &[u8]) {
         let create = [vec![0x0a], with_length(key), vec![0x12], with_length(end), vec![0x30, 1]].concat();
