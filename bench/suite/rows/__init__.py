@@ -9,6 +9,7 @@ from .headline import HEADLINE
 from .heavy import FULL_STORE, LARGE, SOAK
 from .latency import CURVES
 from .links import LINKS
+from .long_requests import LONG_REQUESTS
 from .overload import OVERLOAD
 from .upkeep import UPKEEP
 from .wide import WIDE
@@ -18,6 +19,7 @@ GROUPS: Sequence[Group] = [
     UPKEEP,
     FAILOVER,
     OVERLOAD,
+    LONG_REQUESTS,
     WIDE,
     SHARDING,
     FEATURES,
