@@ -3,8 +3,8 @@
 use flotilla::api::{Range, Revision, Span};
 use flotilla::client::{Cause, Error, Wait};
 
-use crate::support::snapshot::assert_is_lost;
-use crate::support::{Cluster, Load, Node};
+use crate::support::snapshot::{assert_is_lost, restore, save, succeeds};
+use crate::support::{Cluster, Load, Node, scratch};
 
 const FORCE: &str = "--force-new-cluster";
 
@@ -23,15 +23,16 @@ fn a_forced_cluster_keeps_the_history_and_gives_out_no_revision_again() {
 
     cluster[0].flags.push(FORCE.into());
     cluster[0].start();
-    let ending = watch.changes().wait().unwrap_err();
-    assert!(matches!(ending, Error::NotApplied(Cause::Replaced { is_origin: true, .. })), "{ending}");
     let client = cluster[0].client();
     let forced = client.execute(Range { revision: kept.header.revision, ..Range::new(Span::all()) }).wait().unwrap();
     assert_eq!(forced.result, kept.result);
     assert!(forced.header.cluster != kept.header.cluster && forced.header.term > kept.header.term);
     assert_eq!(client.members().wait().unwrap().len(), 1);
+    let after = client.put("after", "").wait().unwrap();
+    assert!(after > Revision(lost.0 + 1_000_000_000_000), "{after} follows the lost {lost}");
     assert_is_lost(&client, lost);
-    assert!(client.put("after", "").wait().unwrap() > Revision(lost.0 + 1_000_000_000_000));
+    let ending = watch.changes().wait().unwrap_err();
+    assert!(matches!(ending, Error::NotApplied(Cause::Replaced { is_origin: true, .. })), "{ending}");
 }
 
 #[test]
@@ -58,8 +59,14 @@ fn a_leftover_flag_never_splits_a_cluster_and_a_new_forcing_is_possible() {
     cluster[1].flags.push(FORCE.into());
     cluster[1].start();
     cluster[1].expect_failure(&["would split the cluster"]);
-
+    // A service manager starts it again and again, and so also at a moment when the others are down.
     [0, 2].into_iter().for_each(|index| cluster[index].kill());
+    cluster[1].start();
+    cluster[1].wait_for_log("listening");
+    cluster.start_all();
+    assert_eq!(identity(&cluster[1]), forced);
+
+    cluster.nodes.iter_mut().for_each(Node::kill);
     cluster[0].flags.pop();
     cluster[0].start();
     cluster[0].wait_for_log("listening");
@@ -68,6 +75,19 @@ fn a_leftover_flag_never_splits_a_cluster_and_a_new_forcing_is_possible() {
     cluster[0].start();
     let again = identity(&cluster[0]);
     assert!(again.0 != forced.0 && again.1 == 1);
+}
+
+#[test]
+fn a_leftover_flag_splits_no_restored_cluster() {
+    let (source, directory) = (Node::alone(&["--shards=1"]), scratch());
+    let (file, mut cluster) = (directory.path().join("backup"), Cluster::plan(2, "http", &["--shards=1"]));
+    succeeds(&mut save(&file, &source));
+    cluster.nodes.iter().for_each(|node| drop(succeeds(&mut restore(&file, node))));
+    cluster[0].flags.push(FORCE.into());
+    cluster[0].start();
+    cluster[0].wait_for_log("listening");
+    cluster[1].start();
+    assert_eq!(cluster[0].client().members().wait().unwrap().len(), 2);
 }
 
 #[test]

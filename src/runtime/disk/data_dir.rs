@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::files::RealFiles;
-use super::sealed;
+use super::{forcing, sealed};
 use crate::api::{ClusterId, MemberId, Term};
 use crate::config::Founding;
 use crate::engine::meta::Format;
@@ -222,6 +222,10 @@ impl DataDir {
             create_shards(&mut RealFiles::new(&draft))?;
             Book::create(draft.join(PEERS), &invitation.members)?;
             sealed::write_as(format, &draft.join(IDENTITY), &identity)?;
+            // The first of these members to start would find no majority to hold a leftover flag back.
+            if self.is_restoring() && invitation.members.len() > 1 {
+                forcing::rule_out(&draft, &identity)?;
+            }
             fs::rename(&draft, self.store())?;
             self.sync()
         };

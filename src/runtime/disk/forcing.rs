@@ -1,8 +1,9 @@
 //! `--force-new-cluster`, which takes effect once however long the flag stays.
 
 use std::fs;
+use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
 use super::data_dir::{DataDir, MemberIdentity};
@@ -16,7 +17,7 @@ use crate::runtime::net::tls::Tls;
 use crate::runtime::peer;
 use crate::runtime::process::clock::random_bytes;
 
-/// It is there from when a forcing begins until a start without the flag.
+/// It is there from when a forcing begins or is ruled out, until a start without the flag.
 const FORCED: &str = "forced";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -24,6 +25,11 @@ struct Forcing {
     /// The id in the identity that it replaces.
     former_cluster: u64,
     is_complete: bool,
+}
+
+/// Has the member in `store` ignore the flag until it has started without it.
+pub(super) fn rule_out(store: &Path, identity: &MemberIdentity) -> anyhow::Result<()> {
+    sealed::write(&store.join(FORCED), &Forcing { former_cluster: identity.cluster, is_complete: true })
 }
 
 impl DataDir {
@@ -39,16 +45,19 @@ impl DataDir {
         match path.try_exists()?.then(|| sealed::read::<Forcing>(&path)).transpose()? {
             Some(forcing) if !forcing.is_complete => return self.force(identity, forcing, founding),
             Some(_) if is_asked => tracing::warn!(
-                "--force-new-cluster is ignored, since it has taken effect: remove it. To force another cluster, \
-                 first start this member once without it"
+                "--force-new-cluster is ignored, as left over from before a forcing, a refusal or a restore: remove \
+                 it. To force a new cluster, first start this member once without it"
             ),
             Some(_) => fs::remove_file(&path).with_context(|| format!("can't remove {path:?}"))?,
-            None if is_asked => {
-                ensure!(
-                    !peer::has_running_majority(&identity, &self.book()?, tls),
-                    "--force-new-cluster would split the cluster, a majority of which is running: remove the flag, \
-                     or stop the other members for good"
+            None if is_asked && peer::has_running_majority(&identity, &self.book()?, tls) => {
+                // Or a service manager's next attempt would succeed whenever another member is down for a moment.
+                rule_out(&self.store(), &identity)?;
+                bail!(
+                    "--force-new-cluster would split the cluster, a majority of which is running: remove the flag. It \
+                     is ignored until this member has started once without it"
                 );
+            }
+            None if is_asked => {
                 return self.force(
                     identity,
                     Forcing { former_cluster: identity.cluster, is_complete: false },
