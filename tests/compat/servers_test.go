@@ -168,12 +168,15 @@ func (s *server) client(t *testing.T) *clientv3.Client {
 	return client
 }
 
+func (s *server) leads(t *testing.T) bool {
+	status := must(s.client(t).Status(patiently(t), s.url))
+	return status.Leader == status.Header.MemberId
+}
+
 func aFollower(t *testing.T, servers []*server) *server {
-	for _, candidate := range servers {
-		status := must(candidate.client(t).Status(patiently(t), candidate.url))
-		if status.Leader != status.Header.MemberId {
-			return candidate
-		}
-	}
-	panic("every member leads")
+	return servers[slices.IndexFunc(servers, func(s *server) bool { return !s.leads(t) })]
+}
+
+func thePrimary(t *testing.T, servers []*server) *server {
+	return servers[slices.IndexFunc(servers, func(s *server) bool { return s.leads(t) })]
 }

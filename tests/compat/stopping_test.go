@@ -10,10 +10,15 @@ import (
 	"go.uber.org/zap"
 )
 
-func TestStoppingAFollowerFailsNoWriteOfAClientThatHasOthers(t *testing.T) {
+func TestStoppingAMemberFailsNoWriteOfAClientThatHasOthers(t *testing.T) {
+	t.Run("follower", func(t *testing.T) { stopUnderWriters(t, aFollower) })
+	t.Run("primary", func(t *testing.T) { stopUnderWriters(t, thePrimary) })
+}
+
+func stopUnderWriters(t *testing.T, choose func(*testing.T, []*server) *server) {
 	servers := startFlotillaCluster(t, 3, steadyElections)
 	var urls []string
-	stopped := aFollower(t, servers)
+	stopped := choose(t, servers)
 	for _, member := range servers {
 		urls = append(urls, member.url)
 	}

@@ -26,7 +26,7 @@ use crate::engine::auth::TokenUses;
 use crate::engine::meta::Format;
 use crate::engine::order::{AtomicPosition, PositionCell};
 use crate::engine::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
-use crate::engine::types::{Position, ShardId, ShardSet};
+use crate::engine::types::{Moment, Position, ShardId, ShardSet};
 use crate::engine::watch::Matcher;
 
 pub struct Node {
@@ -103,6 +103,8 @@ pub(super) struct Primary {
 #[derive(Clone, Default)]
 pub(super) struct Standing {
     pub primary: Option<Primary>,
+    /// When the primary before this one, or before there was none, was last heard.
+    pub former_heard: Moment,
     /// Present if this node is the primary.
     pub epoch: Option<Arc<Epoch>>,
     /// The node takes no more calls, and will halt for this reason.

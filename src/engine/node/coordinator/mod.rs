@@ -208,7 +208,8 @@ impl Coordinator {
     fn set_primary(&mut self, primary: Option<Primary>, out: &mut Outbox) {
         if self.primary != primary {
             self.note_primary(primary);
-            self.node.change_standing(out, |standing| standing.primary = primary);
+            let heard = self.primary_heard.unwrap_or_default();
+            self.node.change_standing(out, |standing| (standing.primary, standing.former_heard) = (primary, heard));
         }
     }
 

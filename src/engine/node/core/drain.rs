@@ -8,6 +8,9 @@ use crate::api::Error;
 use crate::engine::node::{Halt, Output, Shard};
 use crate::engine::types::Moment;
 
+/// How long a former primary stays for followers that have yet to hear of its successor, or to read its answers.
+const HEARTBEATS_FOR_LATE_FOLLOWERS: u32 = 8;
+
 #[derive(Default)]
 pub(super) enum Drain {
     #[default]
@@ -52,7 +55,9 @@ impl Core {
     fn has_finished(&self, waited: Duration) -> bool {
         let settings = &self.node.settings;
         // Peers' last forwards must still be told "not evaluated", which a closed connection can't say.
-        let has_lingered = self.seen.peers.is_empty() || waited >= settings.heartbeat;
+        let may_be_sent_calls = self.node.first_term_led.load(Acquire) != 0
+            && self.now - self.seen.primary_changed < settings.heartbeat * HEARTBEATS_FOR_LATE_FOLLOWERS;
+        let has_lingered = self.seen.peers.is_empty() || (waited >= settings.heartbeat && !may_be_sent_calls);
         (self.open_calls == 0 && has_lingered) || waited >= settings.election_timeout * 2
     }
 

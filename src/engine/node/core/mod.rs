@@ -273,7 +273,9 @@ impl Core {
             self.seen.primary_changed = self.now;
             self.settle_ended_epoch();
             self.release(|core| core.barrier.restart());
-            self.forwarder.doubt(self.now + self.node.settings.heartbeat * 2, |_| true);
+            // A primary that has handed over still answers what it was sent, so only a silent one is soon given up on.
+            let silent_at = standing.former_heard + self.node.settings.election_timeout;
+            self.forwarder.doubt(silent_at.max(self.now + self.node.settings.heartbeat * 2), |_| true);
         }
         self.seen.standing = standing;
         if let Some(epoch) = &self.seen.standing.epoch {

@@ -47,6 +47,23 @@ fn writes_resume_within_500_ms_when_the_primary_freezes() {
 }
 
 #[test]
+fn a_primary_that_stops_fails_no_write_of_a_follower_that_reads_its_answers_late() {
+    story(3, |cluster| {
+        let [primary, _, late] = cluster.roles();
+        let (lane, until) = (Some(Lane::Bulk), cluster.now() + millis(250));
+        cluster.network.cut(Cut { lane, until, is_delay: true, ..Cut::between(primary, late) });
+        cluster.write(put("k", "which leaves the late one behind"));
+        cluster.stop(primary);
+        let mut writes = Vec::new();
+        for number in 0..100 {
+            writes.push(cluster.begin(late, put("k", number.to_string())));
+            cluster.run_for(millis(1));
+        }
+        writes.into_iter().for_each(|write| drop(cluster.wait(write).expect("the write succeeds")));
+    });
+}
+
+#[test]
 fn a_primary_that_is_heard_but_cannot_replicate_resigns() {
     story(3, |cluster| {
         let [primary, first, second] = cluster.roles();
