@@ -42,6 +42,7 @@ paths! {
     WatchRevoked: "a watch was ended because its reader had lost the permission",
     ValueKept: "a record said to keep a value",
     NoSpace: "the quota raised its alarm",
+    RestartNearQuota: "a node restarted with data that takes most of its quota, and no alarm raised",
     RemovalAfterDeath: "a removal was asked for just after another member's death",
     MemberJoined: "a member was added",
     MemberReplaced: "a member that had lost its data was replaced",

@@ -74,6 +74,7 @@ impl Cluster {
         self.cores(place).for_each(|address| self.poll_soon(address));
         self.shake_hands(place);
         self.check_memory(place);
+        self.note_start_near_quota();
         Ok(())
     }
 

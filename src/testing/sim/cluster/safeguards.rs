@@ -105,6 +105,13 @@ impl Cluster {
         self.coverage.note_if(is_raised, Path::NoSpace);
     }
 
+    pub(super) fn note_start_near_quota(&mut self) {
+        let (meta, quota_bytes) = (self.history.meta(), self.setup.settings.quota_bytes);
+        let is_near = quota_bytes < Settings::default().quota_bytes
+            && held(&self.history, meta.compacted).map(version_bytes_max).sum::<u64>() > quota_bytes * 3 / 4;
+        self.coverage.note_if(is_near && !meta.alarms.is_raised(AlarmKind::NoSpace), Path::RestartNearQuota);
+    }
+
     /// `entries` are on their way to a peer.
     pub(super) fn check_entries(&mut self, entries: &[Bytes]) {
         let Some(since) = self.safeguards.keeps_values_since else { return };
