@@ -33,7 +33,7 @@ impl Limit {
     pub fn start(&self, node: &mut Node) {
         let mut command = Command::new("sh");
         command.args(["-c", r#"echo $$ > "$GROUP/cgroup.procs" && exec "$0" serve "$@""#]);
-        command.arg(env!("CARGO_BIN_EXE_flotilla")).env("GROUP", &self.0);
+        command.arg(crate::support::program()).env("GROUP", &self.0);
         node.start_with(command);
     }
 }

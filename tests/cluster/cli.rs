@@ -284,6 +284,19 @@ fn a_large_range_streams_in_bounded_memory_at_both_ends() {
 }
 
 #[test]
+fn a_watch_ends_and_says_why_when_its_cluster_is_replaced() {
+    let mut node = Node::alone(&["--shards=1"]);
+    node.client().put("key", "value").wait().unwrap();
+    let mut watch = start(&node, "watch key --rev=1");
+    assert_eq!(watch.lines(3), "PUT\nkey\nvalue");
+    node.kill();
+    node.flags.push("--force-new-cluster".into());
+    node.start();
+    let (code, complaint) = watch.finish();
+    assert!(code != Some(0) && complaint.contains("restored or forced"), "{complaint}");
+}
+
+#[test]
 fn with_no_quorum_status_tells_who_answers_and_other_commands_say_no_leader() {
     let mut cluster = Cluster::start(3, &[]);
     let (client, primary) = (cluster.client(), cluster.primary());

@@ -361,20 +361,6 @@ fn the_client_runs_on_glommio_and_fails_its_calls_once_its_runtime_is_gone() {
 }
 
 #[test]
-fn a_result_too_large_to_send_says_whether_anything_was_applied() {
-    let node = Node::alone(&["--max-txn-ops=400"]);
-    let client = node.client();
-    client.put("large", vec![7; 1 << 20]).wait().unwrap();
-    let reads = Txn::default().then((0..300).map(|_| Range::new(Span::key("large"))));
-    assert_eq!(client.execute(reads.clone()).wait().err(), Some(api::Error::ResponseTooLarge.into()));
-    let mut writes = reads;
-    writes.success.push(Put::new("written", "").into());
-    let error = client.execute(writes).wait().unwrap_err();
-    assert_eq!((error.server_error(), error.is_outcome_unknown()), (Some(api::Error::ResultTooLarge), true));
-    assert!(client.get("written").wait().unwrap().is_some());
-}
-
-#[test]
 fn a_client_that_is_aimed_at_an_etcd_says_so() {
     use std::io::{BufRead, BufReader, Write};
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -109,6 +109,18 @@ fn snapshots_of_etcd_restore() {
 }
 
 #[test]
+fn a_snapshot_of_an_etcd_that_was_restored_with_a_bump_keeps_that_revision() {
+    let (directory, mut node) = (scratch(), Node::new("restored", &[]));
+    let file = unpack("etcd-bumped", directory.path());
+    assert!(succeeds(&mut snapshot::command("status", &file)).contains("revision: 1009\ncompacted: 1009\nkeys: 5\n"));
+    succeeds(restore(&file, &node).args(["--shards=1", "--keep-revisions"]));
+    node.start();
+    let root = log_in(&node, "root");
+    assert_eq!(root.get("app/kept").wait().unwrap().unwrap().mod_revision(), Revision(2));
+    assert_eq!(root.put("next", "").wait().unwrap(), Revision(1010));
+}
+
+#[test]
 fn etcds_database_without_a_checksum_is_taken_only_on_request() {
     let directory = scratch();
     let file = unpack("etcd-3.7", directory.path());

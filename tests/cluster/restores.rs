@@ -6,9 +6,10 @@ use std::process::Command;
 
 use flotilla::api::{Range, Revision, Span, WatchCreate};
 use flotilla::client::{Cause, Client, Error, Wait};
+use rustix::fs::{Mode, OFlags};
 
 use crate::support::snapshot::{assert_is_lost, restore, save, succeeds};
-use crate::support::{Cluster, Node, scratch, wait_until};
+use crate::support::{Cluster, Node, eventually, scratch, wait_until};
 
 fn replace_with(file: &Path, cluster: &mut Cluster) -> Client {
     for node in &mut cluster.nodes {
@@ -42,12 +43,6 @@ fn no_revision_or_cluster_id_is_given_out_twice_and_no_history_is_lost() {
     for is_of_origin in [true, false] {
         let (_, mut watch) = client.list_and_watch(Span::prefix("quiet")).wait().unwrap();
         client = replace_with(&file, &mut cluster);
-        let ending = watch.changes().wait().unwrap_err();
-        assert!(
-            matches!(ending, Error::NotApplied(Cause::Replaced { is_origin, .. }) if is_origin == is_of_origin),
-            "{ending}"
-        );
-
         let past = client.execute(Range { revision: kept[0], ..Range::new(Span::key("key")) }).wait().unwrap();
         assert_eq!(past.kvs[0].value(), b"old");
         assert!(!ids.contains(&past.header.cluster));
@@ -58,11 +53,16 @@ fn no_revision_or_cluster_id_is_given_out_twice_and_no_history_is_lost() {
                 .all(|node| node.client().status().wait().unwrap().header.cluster == past.header.cluster)
         );
         ids.push(past.header.cluster);
-        lost.iter().for_each(|revision| assert_is_lost(&client, *revision));
         let written = client.put("key", "lost too").wait().unwrap();
-        assert!(lost.iter().all(|revision| *revision < written));
+        assert!(lost.iter().all(|revision| *revision < written), "{written} follows the lost {lost:?}");
+        lost.iter().for_each(|revision| assert_is_lost(&client, *revision));
         assert_eq!(history(&client, written), [kept[0], kept[1], written]);
         lost.push(written);
+        let ending = watch.changes().wait().unwrap_err();
+        assert!(
+            matches!(ending, Error::NotApplied(Cause::Replaced { is_origin, .. }) if is_origin == is_of_origin),
+            "{ending}"
+        );
     }
 }
 
@@ -103,7 +103,8 @@ fn the_directory_of_a_killed_restore_is_not_served_until_a_restore_finishes() {
     succeeds(Command::new("mkfifo").arg(&pipe));
     let mut copy = Node::new("copy", &[]);
     let mut restoring = restore(&pipe, &copy).spawn().unwrap();
-    wait_until("the restore has begun", || copy.data_dir().join("store.restoring").exists());
+    let open = || rustix::fs::open(&pipe, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+    let _writer = eventually("the restore has opened its file", open);
     restoring.kill().unwrap();
     restoring.wait().unwrap();
     copy.start();
@@ -123,7 +124,5 @@ fn a_cache_lists_again_from_a_cluster_that_was_restored_from_its_own() {
     client.put("flag", "lost").wait().unwrap();
     let cache = client.cache(Span::key("flag")).wait().unwrap();
     replace_with(&file, &mut cluster);
-    crate::support::wait_until("the cache is current", || {
-        cache.get("flag").unwrap().value() == b"saved" && !cache.status().is_stale
-    });
+    wait_until("the cache is current", || cache.get("flag").unwrap().value() == b"saved" && !cache.status().is_stale);
 }

@@ -8,7 +8,7 @@ use flotilla::api::{Alarm, AlarmKind, AlarmRequest};
 use flotilla::client::Wait;
 
 use crate::support::snapshot::{fails, save, succeeds};
-use crate::support::{Cluster, Node, scratch, wait_until};
+use crate::support::{Cluster, Node, program, scratch, wait_until};
 
 /// What stands for the host's own tools. A loop that would wait fails instead.
 const HOST: &str = r#"
@@ -31,7 +31,7 @@ fn block(page: &str, heading: &str) -> String {
 
 fn shell(commands: &str) -> Command {
     let mut command = Command::new("sh");
-    command.env("FLOTILLA", env!("CARGO_BIN_EXE_flotilla")).args(["-ec", &format!("{HOST}{commands}")]);
+    command.env("FLOTILLA", program()).args(["-ec", &format!("{HOST}{commands}")]);
     command
 }
 

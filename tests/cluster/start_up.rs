@@ -109,7 +109,7 @@ fn a_founding_that_was_cut_short_is_done_again_in_private() {
 fn under_the_name_etcd_it_serves_and_tells_systemd() {
     let directory = scratch();
     let program = directory.path().join("etcd");
-    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_flotilla"), &program).unwrap();
+    std::os::unix::fs::symlink(crate::support::program(), &program).unwrap();
     // A socket's path must be short.
     let sockets = tempfile::tempdir().unwrap();
     let systemd = UnixDatagram::bind(sockets.path().join("notify")).unwrap();

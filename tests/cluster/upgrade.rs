@@ -1,11 +1,13 @@
 //! The rolling upgrade from the first release. `tests/upgrade/run` builds that, and runs these.
 
 use std::process::Command;
+use std::time::Duration;
 
 use flotilla::api::{
-    AlarmRequest, AuthRequest, KeyValue, LeaseId, MemberRequest, Password, Put, Request, Secret, Span,
+    AlarmRequest, AuthRequest, Error, KeyValue, LeaseId, MemberRequest, Op, Password, Put, Range, Request, Secret,
+    Span, Txn,
 };
-use flotilla::client::{Client, Credentials, Wait};
+use flotilla::client::{Client, Credentials, Error as ClientError, Wait};
 use flotilla::engine::types::ShardId;
 use futures::TryStreamExt;
 
@@ -30,16 +32,26 @@ struct Upgrade {
     held: Vec<KeyValue>,
 }
 
+/// For requests that the client doesn't repeat by itself: behind a stalled disk, their outcome is unknown.
+fn insist(client: &Client, request: &Request) {
+    eventually("the request is applied", || match client.call(request.clone()).wait() {
+        // An earlier attempt got through.
+        Err(ClientError::Refused(Error::Compacted | Error::UserExists | Error::UserNameEmpty)) => Ok(()),
+        outcome => outcome.map(drop),
+    });
+}
+
 /// Leaves a lease, a user and keys in every member's checkpoints.
 fn fill(cluster: &Cluster) -> LeaseId {
     let client = cluster.client();
-    let lease = client.grant(3600).wait().unwrap().id;
+    let lease = eventually("a lease is granted", || client.grant(3600).wait()).id;
+    let compact = |revision| insist(&client, &Request::Compact { revision, physical: false });
     client.execute(Put { lease, ..Put::new("held/leased", "value") }).wait().unwrap();
     for request in [
         AuthRequest::UserAdd { user: "root".into(), password: Password::Plain(Secret("root".into())) },
         AuthRequest::UserGrantRole { user: "root".into(), role: "root".into() },
     ] {
-        client.call(Request::Auth(request)).wait().unwrap();
+        insist(&client, &Request::Auth(request));
     }
     // One shard at a time, so that none is left with a long log to replay at every restart.
     for shard in [0, 1] {
@@ -49,11 +61,11 @@ fn fill(cluster: &Cluster) -> LeaseId {
         while cluster.nodes.iter().any(|node| node.metric(&checkpoints) == 0.0) {
             let revision = client.put(key.clone(), vec![7; 1 << 20]).wait().unwrap();
             assert!(revision.0 < 1000, "no checkpoint is written");
-            client.compact(revision).wait().unwrap();
+            compact(revision);
         }
-        client.compact(client.put(key, "small").wait().unwrap()).wait().unwrap();
+        compact(client.put(key, "small").wait().unwrap());
     }
-    client.call(Request::Auth(AuthRequest::Enable)).wait().unwrap();
+    insist(&client, &Request::Auth(AuthRequest::Enable));
     lease
 }
 
@@ -177,6 +189,7 @@ fn an_upgrade_loses_nothing_and_can_be_undone_until_its_last_member() {
 #[ignore = "needs the first release"]
 fn an_upgrade_loses_nothing_when_the_primary_is_killed_at_each_stage() {
     let mut upgrade = Upgrade::begin();
+    upgrade.kill_primary();
     for _ in 0..3 {
         let upgraded = upgrade.upgrade_next();
         upgrade.kill_primary();
@@ -184,4 +197,48 @@ fn an_upgrade_loses_nothing_when_the_primary_is_killed_at_each_stage() {
         upgrade.kill_primary();
     }
     upgrade.finish();
+}
+
+#[test]
+#[ignore = "needs the first release"]
+fn a_cluster_that_holds_an_entry_too_large_for_the_first_release_gets_out() {
+    const VALUE_BYTES: usize = 1_000_000;
+    let keys = Vec::from_iter((0..280).map(|number| format!("large/{number}")));
+    let keep = |key: &String| Op::Put(Put { ignore_value: true, ..Put::new(key.clone(), "") });
+    let keep_all = Txn::default().then(keys.chunks(10).map(|keys| Txn::default().then(keys.iter().map(keep))));
+
+    let mut cluster = Cluster::plan(3, "http", &["--shards=1"]);
+    cluster.nodes.iter_mut().for_each(|node| node.start_with(old_flotilla("serve")));
+    cluster.start_all();
+    let client = cluster.client();
+    keys.iter().for_each(|key| _ = client.put(key.clone(), vec![7; VALUE_BYTES]).wait().unwrap());
+    let (primary, absent) = (cluster.primary(), cluster.follower());
+    cluster[absent].kill();
+    let impatient = client.with_timeout(Duration::from_secs(5));
+    assert!(impatient.execute(keep_all.clone()).wait().unwrap_err().is_outcome_unknown());
+    let entry_bytes = (keys.len() * VALUE_BYTES) as f64;
+    wait_until("the entry is logged", || cluster[primary].metric("flotilla_shard_log_memory_bytes") > entry_bytes);
+    impatient.put("small", "").wait().unwrap_err();
+    // With no successor to hand over to, the primary stops at once, but only when its log is on disk.
+    cluster[3 - primary - absent].kill();
+    cluster[primary].stop();
+
+    // With the third member still away, only the holder of the entry can become the primary. It has the default
+    // timeouts, which are far shorter than the entry takes to send.
+    cluster.nodes.iter_mut().for_each(|node| node.flags.push("--election-timeout=400".into()));
+    (0..3).filter(|index| *index != absent).for_each(|index| cluster[index].start());
+    let version_of_all = || {
+        let listed = client.execute(Range { keys_only: true, ..Range::new(Span::prefix("large/")) }).wait().unwrap();
+        assert!(listed.kvs.iter().all(|kv| kv.version() == listed.kvs[0].version()));
+        assert!(client.get(keys[7].clone()).wait().unwrap().unwrap().value() == vec![7; VALUE_BYTES]);
+        (listed.kvs.len(), listed.kvs[0].version())
+    };
+    client.put("small", "").wait().unwrap();
+    assert_eq!(version_of_all(), (keys.len(), 2), "the entry was in the log, and is now applied");
+
+    cluster.start_all();
+    wait_until("the step is logged", || cluster.nodes.iter().any(|node| node.log().contains(STEP_LOGGED)));
+    let revision = eventually("the same request succeeds", || client.execute(keep_all.clone()).wait()).header.revision;
+    assert_eq!(version_of_all(), (keys.len(), 3));
+    cluster.assert_replicas_agree(revision);
 }

@@ -181,3 +181,22 @@ fn only_a_first_frame_binds_a_connection_to_a_shards_core() {
     wire.send(bind(4));
     assert_eq!(wire.expect::<Error>(Kind::FAILURE, 7), Error::Malformed);
 }
+
+#[test]
+fn a_result_too_large_to_send_says_whether_anything_was_applied() {
+    let node = Node::alone(&["--max-txn-ops=400"]);
+    let (client, (mut wire, _)) = (node.client(), Wire::greeted(&node));
+    client.put("large", vec![7; 1 << 20]).wait().unwrap();
+    let reads = Txn::default().then((0..300).map(|_| Range::new(Span::key("large"))));
+    let writes = reads.clone().then([Put::new("written", "")]);
+    for (txn, is_applied) in [(reads, false), (writes, true)] {
+        wire.send(|out| wire::put_request(out, 1, &Request::Kv(txn.clone().into()), None));
+        let failure = wire.expect::<Error>(Kind::FAILURE, 1);
+        assert_eq!(client.get("written").wait().unwrap().is_some(), is_applied);
+        assert_eq!(failure.is_outcome_unknown(), is_applied, "{failure}");
+        assert_eq!(failure, if is_applied { Error::ResultTooLarge } else { Error::ResponseTooLarge });
+
+        let error = client.execute(txn).wait().unwrap_err();
+        assert_eq!((error.server_error(), error.is_outcome_unknown()), (Some(failure), is_applied));
+    }
+}

@@ -8,6 +8,7 @@ pub mod pki;
 pub mod snapshot;
 
 use std::fmt::Debug;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
@@ -18,9 +19,14 @@ use tempfile::TempDir;
 /// Only a fault makes a test wait this long, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// The program under test.
+/// The program under test: this build's, unless `FLOTILLA_TEST_BINARY` names another.
+pub fn program() -> PathBuf {
+    let named = std::env::var_os("FLOTILLA_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_flotilla").into());
+    std::fs::canonicalize(named).expect("FLOTILLA_TEST_BINARY names a program")
+}
+
 pub fn flotilla() -> std::process::Command {
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_flotilla"));
+    let mut command = std::process::Command::new(program());
     command.env_clear();
     command
 }
@@ -51,6 +57,6 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 /// `flotilla serve` under a limit, given as to the shell's `ulimit`.
 pub fn under_limit(limit: &str) -> std::process::Command {
     let mut command = std::process::Command::new("sh");
-    command.args(["-c", &format!("ulimit {limit} && exec \"$0\" serve \"$@\""), env!("CARGO_BIN_EXE_flotilla")]);
+    command.args(["-c", &format!("ulimit {limit} && exec \"$0\" serve \"$@\"")]).arg(program());
     command
 }
