@@ -22,6 +22,8 @@ pub(super) struct Upkeep {
     outrun: Option<(Position, Moment)>,
     /// History below this may go, though the node has yet to expose its compaction.
     skipped_mark: Option<Revision>,
+    /// The log's last index, and since when it has been that.
+    last_grown: (LogIndex, Moment),
 }
 
 struct Checkpoint {
@@ -50,7 +52,10 @@ impl Shard {
         self.trim_log();
         let mark = self.node.discardable().max(self.upkeep.skipped_mark);
         self.upkeep.discard_mark = mark.filter(|mark| *mark > self.upkeep.discarded);
-        if self.is_checkpoint_due() {
+        if self.upkeep.last_grown.0 != self.raft.last().index {
+            self.upkeep.last_grown = (self.raft.last().index, now);
+        }
+        if self.is_checkpoint_due(now) {
             let (head, writer) = self.image_writer();
             self.storage.begin_checkpoint(head.base);
             self.upkeep.checkpoint = Some(Checkpoint { position: head.position, writer: Some(writer) });
@@ -73,7 +78,7 @@ impl Shard {
 
     /// When the log outgrows the last checkpoint, so that write amplification stays constant, or when compaction
     /// has left the files far larger than the data.
-    fn is_checkpoint_due(&mut self) -> bool {
+    fn is_checkpoint_due(&mut self, now: Moment) -> bool {
         let is_idle =
             self.upkeep.checkpoint.is_none() && self.incoming.is_none() && self.storage.can_begin_checkpoint();
         if !is_idle || self.node.served().is_none() {
@@ -85,8 +90,12 @@ impl Shard {
         // History that is about to go would only be written for nothing, but it can't put a checkpoint off for ever.
         let threshold = if self.upkeep.discard_mark.is_some() { 2 * threshold } else { threshold };
         let log_bytes = self.storage.log_bytes_since_checkpoint();
-        // While nothing is compacted a checkpoint is as large as what it replaces, and only bounds the next replay.
-        let is_worthwhile = log_bytes + self.storage.checkpoint_bytes() > 2 * size_bytes || log_bytes > 8 * bytes_min;
+        // While nothing is compacted a checkpoint is as large as what it replaces, and only speeds the next restart.
+        // So it waits for a pause in the writes, when it holds nothing up.
+        let has_paused = now - self.upkeep.last_grown.1 >= self.node.settings.heartbeat
+            && self.raft.durable() >= self.raft.last().index;
+        let is_worthwhile =
+            has_paused || log_bytes + self.storage.checkpoint_bytes() > 2 * size_bytes || log_bytes > 8 * bytes_min;
         let has_outgrown = log_bytes > threshold && is_worthwhile;
         let has_shrunk =
             self.upkeep.discard_mark.is_none() && self.storage.checkpoint_bytes() > 4 * size_bytes + bytes_min;

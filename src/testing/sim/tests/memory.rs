@@ -1,7 +1,7 @@
 use super::story::{found, millis, story, story_of};
 use crate::engine::types::{ShardId, ShardSet};
 use crate::testing::sim::requests::put;
-use crate::testing::sim::{Cluster, Crash, Setup};
+use crate::testing::sim::{Cluster, Crash, Path, Setup};
 
 const VALUE_BYTES: usize = 20_000;
 const ROUNDS: usize = 30;
@@ -41,6 +41,21 @@ fn a_restart_holds_neither_the_whole_log_nor_compacted_history() {
         cluster.settle();
         assert_eq!(cluster.read(1, "last"), found("x"));
     });
+}
+
+#[test]
+fn a_checkpoint_that_would_free_nothing_waits_for_a_pause_in_the_writes() {
+    story_of(
+        |seed| Setup { nodes: 1, shards: 1, ..Setup::new(seed) },
+        |cluster| {
+            for key in 0..10 {
+                cluster.write(put(key.to_string(), vec![b'.'; VALUE_BYTES]));
+                cluster.run_for(millis(15));
+            }
+            assert_eq!(cluster.count(0, Path::Checkpoint), 0);
+            cluster.run_to(|cluster| cluster.count(0, Path::Checkpoint) == 1);
+        },
+    );
 }
 
 #[test]
