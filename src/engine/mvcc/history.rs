@@ -46,6 +46,10 @@ impl Change {
     pub fn earlier(&self, place: Place) -> Place {
         follow(place, self.back)
     }
+
+    pub fn prefetch_stamps(&self) {
+        self.replaced.iter().chain([&self.kv]).for_each(|kv| kv.prefetch(0));
+    }
 }
 
 /// Invariant: `pages` holds the places `start..end`, split at multiples of [`PAGE_CHANGES`], and no page is empty.

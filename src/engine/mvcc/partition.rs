@@ -18,6 +18,9 @@ use crate::engine::types::owned;
 /// The processor fetches the rest of a longer value as it is copied.
 const WARMED_VALUE_BYTES: usize = 256;
 
+/// The versions of the change this far ahead are loaded while one is discarded.
+const DISCARD_LOOKAHEAD: Place = 16;
+
 /// What a request did to one shard. Followers repeat it without evaluating the request.
 #[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum Effect {
@@ -353,6 +356,7 @@ impl Partition {
         let mark = self.discarded;
         let Ledger { history, version_bytes, .. } = &mut self.ledger;
         for _ in 0..budget {
+            history.get(history.start() + DISCARD_LOOKAHEAD).inspect(|soon| soon.prefetch_stamps());
             let replaced = if let Some((place, change)) = history.pop_oldest_if(|old| old.kv.mod_revision() < mark) {
                 if change.kv.is_deletion() {
                     *version_bytes -= change.kv.size_bytes();
