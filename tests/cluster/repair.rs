@@ -247,9 +247,11 @@ fn a_member_with_a_wal_directory_outlives_the_loss_of_either_volume() {
 
     wipe(node);
     node.start();
-    node.wait_until_serving();
-    assert_eq!((node.id(), value_at(node)), (former, b"kept".to_vec()));
+    wait_until_rebuilt(node);
+    assert!(node.id() != former && store.with_extension("aside-1").exists());
+    assert_eq!(value_at(node), b"kept");
 
+    let former = node.id();
     node.kill();
     fs::remove_dir_all(&store).unwrap();
     node.start();

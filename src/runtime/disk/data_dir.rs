@@ -190,8 +190,8 @@ impl DataDir {
         Ok(FormatMark { format: sealed::read_with_format::<MemberIdentity>(&path)?.0, path })
     }
 
-    /// True if `store`, which is elsewhere, is that of the member at `founding`'s URLs, and may become this directory's.
-    pub(in crate::runtime) fn may_adopt(&self, store: &Path, founding: &Founding) -> bool {
+    /// True if `store`, which is elsewhere, is that of the member at `founding`'s URLs.
+    pub(in crate::runtime) fn is_of_this_member(&self, store: &Path, founding: &Founding) -> bool {
         let (identity, book) = (sealed::read::<MemberIdentity>(&store.join(IDENTITY)), Book::open(store.join(PEERS)));
         let (Ok(identity), Ok(book)) = (identity, book) else { return false };
         let listed: Vec<_> = book.listed_urls(identity.member()).iter().flat_map(|url| url.parse()).collect();

@@ -7,18 +7,22 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use rustix::fs::{CWD, RenameFlags};
 
 use super::data_dir::wait_for_writes;
+use super::set_aside;
 
 const STORE: &str = "flotilla-store";
 const DRAFT: &str = "flotilla-store.new";
 /// In the data directory: the link before the swap, and the original after it.
 const SWAPPED: &str = "store.moved";
+/// In the data directory: where the disk of the store was last mounted.
+const MOUNT_POINT: &str = "store.mount";
 
 pub struct WalDir {
     /// The data directory's own name for its store.
@@ -28,7 +32,8 @@ pub struct WalDir {
 
 impl WalDir {
     /// Finishes a move that was cut short, and refuses two directories that don't belong together. The data directory
-    /// is locked. If it is empty, it is linked again to a store that `is_own`.
+    /// is locked. If it is empty, a store that `is_own` is set aside: the operator may have emptied it so that this node
+    /// joins another cluster, and the old store would bring the old one back.
     pub fn check(store: PathBuf, wanted: Option<&Path>, is_own: impl FnOnce(&Path) -> bool) -> anyhow::Result<Self> {
         let data_dir = std::path::absolute(parent(&store))?;
         // Within the data directory it would be no other disk, unless one is mounted there.
@@ -36,9 +41,13 @@ impl WalDir {
             wanted.map(std::path::absolute).transpose()?.filter(|path| path.exists() || !path.starts_with(&data_dir));
         if let Ok(target) = fs::read_link(&store).map(|target| data_dir.join(target)) {
             finish(&store, &target).with_context(|| format!("can't finish moving {store:?} to {target:?}"))?;
-            // With the flag the member is rebuilt there. Without it, nothing says that the disk should be empty.
+            // With the flag, and a disk mounted where the old one was, the member is rebuilt there.
+            let is_replaced = || {
+                let noted = fs::read(store.with_file_name(MOUNT_POINT));
+                noted.is_ok_and(|noted| mount_point(&target).is_ok_and(|it| it.as_os_str().as_bytes() == noted))
+            };
             ensure!(
-                target.exists() || wanted.as_ref().is_some_and(|it| it.join(STORE) == target),
+                target.exists() || wanted.as_ref().is_some_and(|it| it.join(STORE) == target) && is_replaced(),
                 "{}",
                 missing(&store)
             );
@@ -47,6 +56,7 @@ impl WalDir {
                     wanted.join(STORE).canonicalize().ok() == Some(target.canonicalize()?),
                     "the store is in {target:?}, and --wal-dir is {wanted:?}: move it there and correct the link {store:?}"
                 );
+                note_mount_point(&store, &target).with_context(|| format!("can't write in {data_dir:?}"))?;
             }
             return Ok(Self { store, wanted: None });
         }
@@ -58,13 +68,14 @@ impl WalDir {
                     "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
                      --data-dir, or delete {STORE} there if the member is gone for good"
                 );
+                wait_for_writes(&target).with_context(|| format!("can't lock the files in {target:?}"))?;
+                set_aside::mark(&target, "its data directory was lost")?;
+                symlink(&target, &store).with_context(|| format!("can't link {store:?} to {target:?}"))?;
+                let aside = set_aside::set_aside(&store)?;
                 tracing::warn!(
-                    store = &*target.to_string_lossy(),
-                    "the data directory is empty: using --wal-dir's store"
+                    kept_in = &*aside.to_string_lossy(),
+                    "the data directory is empty: set the store in --wal-dir aside"
                 );
-                let linked = wait_for_writes(&target).and_then(|()| symlink(&target, &store));
-                linked.with_context(|| format!("can't link {store:?} to {target:?}"))?;
-                return Ok(Self { store, wanted: None });
             }
             let created = DirBuilder::new().recursive(true).mode(0o700).create(wanted);
             created
@@ -89,7 +100,8 @@ impl WalDir {
             remove(&swapped)?;
             symlink(&target, &swapped)?;
             rustix::fs::renameat_with(CWD, &swapped, CWD, &store, RenameFlags::EXCHANGE)?;
-            finish(&store, &target)
+            finish(&store, &target)?;
+            note_mount_point(&store, &target)
         };
         moved().with_context(|| format!("can't move {store:?} to --wal-dir {wanted:?}"))
     }
@@ -103,6 +115,21 @@ pub fn loss(store: &Path) -> Option<String> {
 fn missing(store: &Path) -> String {
     let target = fs::read_link(store).unwrap_or_default();
     format!("{store:?} links to {target:?}, which is missing: the disk of --wal-dir is lost, or is not mounted")
+}
+
+/// Of the file system that holds `path`, or would.
+fn mount_point(path: &Path) -> io::Result<PathBuf> {
+    let existing = path.ancestors().find(|it| it.exists()).unwrap_or(path).canonicalize()?;
+    let device = existing.metadata()?.dev();
+    let on_device = existing.ancestors().take_while(|it| it.metadata().is_ok_and(|it| it.dev() == device));
+    Ok(on_device.last().unwrap_or(&existing).to_owned())
+}
+
+/// It is not synced. If a crash loses it, a missing store is only refused.
+fn note_mount_point(store: &Path, target: &Path) -> io::Result<()> {
+    let (note, mount_point) = (store.with_file_name(MOUNT_POINT), mount_point(target)?);
+    let bytes = mount_point.as_os_str().as_bytes();
+    if fs::read(&note).is_ok_and(|noted| noted == bytes) { Ok(()) } else { fs::write(note, bytes) }
 }
 
 fn parent(path: &Path) -> &Path {
@@ -163,7 +190,23 @@ mod tests {
             WalDir::check(store.clone(), Some(&wal), |_| false).unwrap().settle().unwrap();
             assert_eq!(fs::read_to_string(store.join("shards/log")).unwrap(), "data");
             assert_eq!(fs::read_link(&store).unwrap(), wal.join(STORE));
-            assert_eq!([&wal, parent(&store)].map(|directory| fs::read_dir(directory).unwrap().count()), [1, 1]);
+            assert_eq!([&wal, parent(&store)].map(|directory| fs::read_dir(directory).unwrap().count()), [1, 2]);
         }
+    }
+
+    #[test]
+    fn a_disk_that_is_not_mounted_is_not_taken_for_an_empty_one() {
+        let (root, disk) = (tempfile::tempdir().unwrap(), tempfile::tempdir_in("/dev/shm").unwrap());
+        let (store, wal) = (root.path().join("store"), root.path().join("wal"));
+        let check = || WalDir::check(store.clone(), Some(&wal), |_| false);
+        fs::create_dir(&store).unwrap();
+        symlink(disk.path(), &wal).unwrap();
+        check().unwrap().settle().unwrap();
+
+        fs::remove_dir_all(wal.join(STORE)).unwrap();
+        assert!(check().is_ok() && loss(&store).is_some());
+        fs::remove_file(&wal).unwrap();
+        fs::create_dir(&wal).unwrap();
+        assert!(check().is_err_and(|error| error.to_string().contains("is not mounted")));
     }
 }

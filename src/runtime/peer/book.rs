@@ -86,6 +86,16 @@ impl Book {
         self.directory(member).is_some()
     }
 
+    /// The member, or one that it has replaced.
+    pub fn has_met_in_place_of(&self, member: &Member) -> bool {
+        let is_at_its_urls = |page: &Page| page.listed_urls.iter().any(|url| member.peer_urls.contains(url));
+        self.pages.iter().any(|(id, page)| page.directory.is_some() && (*id == member.id.0 || is_at_its_urls(page)))
+    }
+
+    pub fn has_met_any(&self) -> bool {
+        self.pages.values().any(|page| page.directory.is_some())
+    }
+
     pub fn directory(&self, member: MemberId) -> Option<DirectoryId> {
         self.pages.get(&member.0)?.directory
     }
@@ -125,5 +135,23 @@ impl Book {
             self.pages = pages;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_successor_counts_as_met_once_its_predecessor_was() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("peers");
+        let member = |id, url: &str| Member { id: MemberId(id), peer_urls: vec![url.into()], ..Member::default() };
+        let (former, successor, other) = (member(1, "http://a:1"), member(2, "http://a:1"), member(3, "http://b:1"));
+        Book::create(path.clone(), &[former.clone(), other.clone()]).unwrap();
+        let mut book = Book::open(path).unwrap();
+        assert!(!book.has_met_any() && !book.has_met_in_place_of(&successor));
+        book.recognize(former.id, serde_json::from_str("7").unwrap(), &[]).unwrap();
+        assert!(book.has_met_any() && book.has_met_in_place_of(&successor) && !book.has_met_in_place_of(&other));
     }
 }

@@ -42,7 +42,8 @@ impl Gate {
         let members = self.node.meta().members;
         let may_have_missed_it = match members.iter().find(|it| it.peer_urls.iter().any(|url| urls.contains(url))) {
             Some(listed_there) => self.is_awaited(listed_there),
-            None => members.iter().count() == 1 || members.iter().any(|member| self.is_awaited(member)),
+            None if members.iter().count() == 1 => !self.book.lock().has_met_any(),
+            None => members.iter().any(|member| self.is_awaited(member)),
         };
         let is_earlier = |address: &Address| describe(address, self.tls()).is_ok_and(|it| self.is_superseded_by(&it));
         let mut addresses = urls.iter().filter(|_| may_have_missed_it).filter_map(|url| url.parse().ok());
@@ -59,7 +60,7 @@ impl Gate {
         member.id != self.identity.member()
             && !member.name.is_empty()
             && member.client_urls.is_empty()
-            && !self.book.lock().has_met(member.id)
+            && !self.book.lock().has_met_in_place_of(member)
     }
 
     /// True if this cluster was founded on empty directories while the other, which lists this node too, was out of

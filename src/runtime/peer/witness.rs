@@ -35,7 +35,10 @@ impl Gate {
 
     fn witness(&self, peer: MemberId) -> anyhow::Result<()> {
         let addresses = self.book.lock().addresses(peer);
-        let sighting = addresses.iter().find_map(|address| describe(address, self.tls()).ok()?.standing?.sighting);
+        // A peer that has forced a cluster of its own keeps its directory, but what it logs there is not of this one.
+        let descriptions = addresses.iter().flat_map(|address| describe(address, self.tls()));
+        let sighting =
+            descriptions.filter(|it| it.cluster == self.identity.cluster).find_map(|it| it.standing?.sighting);
         sighting.map_or(Ok(()), |sighting| self.book.lock().note(peer, sighting))
     }
 

@@ -58,7 +58,8 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     let peer_tls = load(config.peer_tls.as_ref(), &[]).transpose()?;
     let (mut listeners, door) = (Listeners::bind(&config)?, Door::new(peer_tls.clone()));
     // With its ports bound, no other process here runs as the member at these URLs.
-    let is_own = |store: &Path| directory.may_adopt(store, &config.founding);
+    let has_peers = config.founding.others().next().is_some();
+    let is_own = |store: &Path| has_peers && directory.is_of_this_member(store, &config.founding);
     WalDir::check(directory.store(), config.wal_dir.as_deref(), is_own)?;
     // It may wait long for its peers, and as a container's first process it would otherwise ignore these signals.
     let is_starting = Arc::new(AtomicBool::new(true));

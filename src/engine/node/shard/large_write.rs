@@ -2,7 +2,7 @@
 //!
 //! A follower's linearizable read needs the primary's frontier. If that passed a write which the follower was still
 //! applying, the read would wait. So the primary keeps holding the shard until its followers have applied the write
-//! too. Safety doesn't rest on this: it only delays the frontier, and by no more than the primary itself took.
+//! too. Safety doesn't rest on this: it only delays the frontier, and by a tick more than the primary took at most.
 
 use super::Shard;
 use crate::api::MemberId;
