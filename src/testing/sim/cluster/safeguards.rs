@@ -132,9 +132,10 @@ impl Cluster {
         }
     }
 
-    /// Restarts every member with the default quota. From then on the operator disarms `NOSPACE`.
+    /// Restarts every member with the default quota, and the memory for it. From then on the operator disarms `NOSPACE`.
     pub fn lift_quota(&mut self) {
         self.setup.settings.quota_bytes = Settings::default().quota_bytes;
+        self.setup.memory_bytes = None;
         self.safeguards.is_quota_lifted = true;
         self.places().for_each(|place| self.crash(place, Crash::Kill));
     }
