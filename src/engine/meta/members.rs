@@ -39,6 +39,10 @@ impl Members {
         self.0.gone.contains(&id)
     }
 
+    pub fn has_lost_any(&self) -> bool {
+        !self.0.departing.is_empty() || !self.0.gone.is_empty()
+    }
+
     /// True if a new member may have this id.
     pub fn is_unused(&self, id: MemberId) -> bool {
         id.0 != 0 && self.get(id).is_none() && !self.0.departing.contains_key(&id) && !self.is_gone(id)

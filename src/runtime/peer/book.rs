@@ -92,10 +92,6 @@ impl Book {
         self.pages.iter().any(|(id, page)| page.directory.is_some() && (*id == member.id.0 || is_at_its_urls(page)))
     }
 
-    pub fn has_met_any(&self) -> bool {
-        self.pages.values().any(|page| page.directory.is_some())
-    }
-
     pub fn directory(&self, member: MemberId) -> Option<DirectoryId> {
         self.pages.get(&member.0)?.directory
     }
@@ -150,8 +146,8 @@ mod tests {
         let (former, successor, other) = (member(1, "http://a:1"), member(2, "http://a:1"), member(3, "http://b:1"));
         Book::create(path.clone(), &[former.clone(), other.clone()]).unwrap();
         let mut book = Book::open(path).unwrap();
-        assert!(!book.has_met_any() && !book.has_met_in_place_of(&successor));
+        assert!(!book.has_met_in_place_of(&successor));
         book.recognize(former.id, serde_json::from_str("7").unwrap(), &[]).unwrap();
-        assert!(book.has_met_any() && book.has_met_in_place_of(&successor) && !book.has_met_in_place_of(&other));
+        assert!(book.has_met_in_place_of(&successor) && !book.has_met_in_place_of(&other));
     }
 }

@@ -42,7 +42,8 @@ impl Gate {
         let members = self.node.meta().members;
         let may_have_missed_it = match members.iter().find(|it| it.peer_urls.iter().any(|url| urls.contains(url))) {
             Some(listed_there) => self.is_awaited(listed_there),
-            None if members.iter().count() == 1 => !self.book.lock().has_met_any(),
+            // One that has shrunk to a single member was not founded without asking anyone.
+            None if members.iter().count() == 1 => !members.has_lost_any(),
             None => members.iter().any(|member| self.is_awaited(member)),
         };
         let is_earlier = |address: &Address| describe(address, self.tls()).is_ok_and(|it| self.is_superseded_by(&it));
