@@ -7,6 +7,9 @@ use crate::engine::node::mail::Outbox;
 use crate::engine::order::PositionCell;
 use crate::engine::types::{EntryId, LogIndex, Moment, Position, Seq};
 
+/// A follower's shard holds at most this many times its share of log for the node to expose.
+const UNEXPOSED_LOG_SHARES_MAX: usize = 4;
+
 #[derive(Default)]
 pub(super) struct Upkeep {
     checkpoint: Option<Checkpoint>,
@@ -68,9 +71,9 @@ impl Shard {
         let exposed = self.node.exposed.load();
         let since = self.upkeep.outrun.filter(|(at, _)| *at == exposed).map_or(now, |(_, since)| since);
         self.upkeep.outrun = (self.lead.is_none() && self.applier.stated() > exposed).then_some((exposed, since));
-        if self.upkeep.outrun.is_some()
-            && now - since >= self.node.settings.election_timeout
-            && self.raft.log_bytes() > self.node.retained_log_bytes_per_shard()
+        // A short wait is usual, and is sat out. But a quick link can fill the memory in that time.
+        let shares_max = if now - since >= self.node.settings.election_timeout { 1 } else { UNEXPOSED_LOG_SHARES_MAX };
+        if self.upkeep.outrun.is_some() && self.raft.log_bytes() > shares_max * self.node.retained_log_bytes_per_shard()
         {
             self.upkeep.skipped_mark = Some(self.applier.skip_to_stated(&self.node, self.id));
         }
