@@ -86,15 +86,15 @@ pub fn salvage(files: &mut dyn Files, shard_count: usize, member: Member) -> Res
     distrust_stale(&mut shards);
     let starts = shards.iter().flatten().map(|branch| branch.position);
     let longest = starts.filter_map(|start| prefix_from(&shards, start)).max();
-    let (position, places) = longest.ok_or(SalvageError::NoCompletePrefix)?;
+    let (position, parts) = longest.ok_or(SalvageError::NoCompletePrefix)?;
 
     let mut image = Image { position, ..Image::empty(0, Vec::new()) };
-    for ((shard, kept), place) in (0..).map(ShardId).zip(&retained).zip(places) {
+    for ((shard, kept), (place, last)) in (0..).map(ShardId).zip(&retained).zip(parts) {
         let mut reader = ImageReader::default();
         let log = kept.recover(files, place, &mut |chunk| reader.load(shard, chunk))?;
         let mut state = reader.finish();
         let records = walk(&log, state.head.position, |_, _| {}).map_err(damaged(shard))?;
-        for record in records.into_iter().take_while(|record| position_of(record) <= position) {
+        for record in records.into_iter().take_while(|record| position_of(record) <= last.min(position)) {
             record.effects.iter().for_each(|effect| state.partition.apply(position_of(record).revision, effect));
             record.meta.iter().for_each(|change| state.meta.apply(&owned(change.get())));
         }
@@ -197,8 +197,9 @@ fn distrust_stale(shards: &mut [Vec<Branch>]) {
     }
 }
 
-/// The end of the complete prefix from `start`, and each shard's checkpoint for it.
-fn prefix_from(shards: &[Vec<Branch>], start: Position) -> Option<(Position, Vec<usize>)> {
+/// The end of the complete prefix from `start`, and for each shard its checkpoint and the last record that is trusted.
+/// The prefix may go on past that record through other shards, under numbers that the rest of its log had too.
+fn prefix_from(shards: &[Vec<Branch>], start: Position) -> Option<(Position, Vec<(usize, Position)>)> {
     let reaches_start = |branch: &&Branch| (branch.position..=branch.complete).contains(&start);
     let chosen: Vec<&Branch> =
         shards.iter().map(|branches| branches.iter().rfind(reaches_start)).collect::<Option<_>>()?;
@@ -209,7 +210,8 @@ fn prefix_from(shards: &[Vec<Branch>], start: Position) -> Option<(Position, Vec
         ledger
     };
     let ledgers: Vec<Ledger> = chosen.iter().map(ledger).collect();
-    Some((cut(&Vec::from_iter(&ledgers)), chosen.iter().map(|branch| branch.place).collect()))
+    let part = |branch: &&Branch| (branch.place, branch.records.last().map_or(branch.position, |(last, _)| *last));
+    Some((cut(&Vec::from_iter(&ledgers)), chosen.iter().map(part).collect()))
 }
 
 #[cfg(test)]

@@ -160,6 +160,14 @@ fn records_of_two_epochs_are_never_mixed() {
 }
 
 #[test]
+fn a_voided_record_stays_out_when_another_shard_has_its_number_again() {
+    let disk = &mut founded(1);
+    log(disk, A).begin(2, 0).batch(0, &[(1, A), (2, A)]);
+    log(disk, B).begin(2, 0).begin(3, 1).batch(1, &[(2, B), (3, B)]);
+    assert_salvaged(disk, 3, ["1@2", "2@3 3@3"]);
+}
+
+#[test]
 fn a_voided_record_does_not_show_that_a_shard_is_complete() {
     let disk = &mut founded(1);
     log(disk, A).begin(2, 0).batch(0, &[(1, A), (2, A), (7, A)]);
