@@ -38,6 +38,15 @@ fn a_new_primary_goes_on_from_the_logged_time() {
 }
 
 #[test]
+fn a_grant_tells_the_next_primary_the_time_though_no_reading_was_logged() {
+    let mut meta = Meta::default();
+    let mut lessor = Lessor::new(&meta.leases, Moment(0), None, 0);
+    meta.apply(&lessor.grant(at_millis(3_600_000), LEASE, 12));
+    let next = Lessor::new(&meta.leases, Moment(0), QUICK_FAILOVER, 0);
+    assert_eq!(next.remaining(Moment(0), LEASE), Some(Duration::from_secs(12)));
+}
+
+#[test]
 fn only_the_first_of_frequent_renewals_is_logged_and_a_failover_then_gives_the_whole_ttl() {
     let (mut meta, mut lessor) = granted(12);
     for step in 0..50 {

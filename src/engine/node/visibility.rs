@@ -360,4 +360,19 @@ mod tests {
         assert!(!node.advance_frontier(&epoch, out));
         assert_eq!([epoch.frontier(), node.exposed.load()], [Position::ORIGIN.next(true); 2]);
     }
+
+    /// A notice may come from a deposed primary, and be behind what the node showed before it restarted.
+    #[test]
+    fn a_frontier_that_no_quorum_has_confirmed_is_not_served() {
+        let cluster = Cluster::new(Setup { shards: 1, ..Setup::new(0) });
+        let (node, out) = (cluster.node(0).unwrap(), &mut Outbox::default());
+        let noticed = Position::ORIGIN.next(true);
+        let mut visibility = node.visibility.lock();
+        visibility.meta.lineage = Arc::default();
+        node.expose(&mut visibility, noticed);
+        drop(visibility);
+        assert_eq!(node.served(), None);
+        node.mark_confirmed(out);
+        assert_eq!(node.served(), Some(noticed));
+    }
 }

@@ -65,6 +65,19 @@ fn a_follower_that_catches_up_on_more_than_the_quota_raises_no_alarm() {
 }
 
 #[test]
+fn compacted_history_that_a_reader_still_holds_raises_no_alarm() {
+    story_of(with_quota(3, 2), |cluster| {
+        let [_, follower, _] = cluster.roles();
+        let node = cluster.node(follower).expect("it runs").clone();
+        let _reader = node.pin().expect("it serves");
+        churn(cluster);
+        cluster.run_for(seconds(2));
+        assert!(node.status().size_bytes > QUOTA_BYTES as u64);
+        assert_eq!(alarms(cluster), []);
+    });
+}
+
+#[test]
 fn deleting_everything_cures_a_store_that_is_full_of_keys_with_no_values() {
     story_of(with_quota(1, 2), |cluster| {
         let fill = |cluster: &mut Cluster, prefix: u8| {
