@@ -60,7 +60,7 @@ pub(super) struct Dispatcher {
     revision: Revision,
     stopped: bool,
     /// The owners of jobs that have news. They are woken outside the lock that guards the dispatcher.
-    pub(super) woken: Vec<Waker>,
+    pub(super) woken: VecDeque<Waker>,
 }
 
 fn sooner(at: Option<Instant>, other: Instant) -> Option<Instant> {
@@ -89,7 +89,7 @@ impl Dispatcher {
             router: Router::new(session),
             revision: Revision::default(),
             stopped: false,
-            woken: Vec::new(),
+            woken: VecDeque::new(),
         }
     }
 

@@ -31,6 +31,9 @@ use crate::wire::{WriteBuffer, poll_read_with};
 
 /// After this many reads in a row the driver lets other tasks take what it has read.
 const READS_PER_TURN_MAX: usize = 4;
+/// The driver's next turn comes after the callers that it wakes, and sends what they have started. Were it to wake
+/// thousands at once, the server would stand idle until the last had run. This many fill about one batch.
+const WAKES_PER_CONNECTION_AND_TURN_MAX: usize = 256;
 
 /// What the driver needs from a runtime.
 trait Runtime {
@@ -118,7 +121,10 @@ impl Driver {
                 }
                 connections.retain(|(id, _)| state.dispatcher.is_open(*id));
                 tasks.extend(state.spawned.drain(..));
-                std::mem::swap(&mut woken, &mut state.dispatcher.woken);
+                let answered = &mut state.dispatcher.woken;
+                let wakes_max = WAKES_PER_CONNECTION_AND_TURN_MAX * connections.len().max(1);
+                woken.extend(answered.drain(..answered.len().min(wakes_max)));
+                let has_more_to_wake = !answered.is_empty();
                 let (next_tick, is_stopped) = (state.dispatcher.next_tick(), state.dispatcher.is_stopped());
                 drop(state);
                 woken.drain(..).for_each(Waker::wake);
@@ -129,6 +135,10 @@ impl Driver {
                     timer = Some((at, Box::pin(R::sleep_until(at))));
                 }
                 let has_fired = timer.take_if(|(_, sleep)| sleep.poll_unpin(context).is_ready()).is_some();
+                if has_more_to_wake {
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 if is_settled && !has_fired {
                     return Poll::Pending;
                 }
