@@ -66,7 +66,7 @@ def _during_snapshot(trial: Trial) -> Sample:
 
 
 def _during_checkpoint(trial: Trial) -> Sample:
-    """A shard checkpoints when its log has grown enough, so this writes quickly until every shard has."""
+    """A busy shard checkpoints when its log has outgrown its data, so this writes and compacts until every shard has."""
     shards = list((trial.cluster.nodes[0].directory / "store" / "shards").iterdir())
 
     def newest(shard: Path) -> str:
@@ -75,12 +75,13 @@ def _during_checkpoint(trial: Trial) -> Sample:
     before = [newest(shard) for shard in shards]
 
     def all_have_checkpointed() -> bool:
+        trial.cluster.compact()
         return all(newest(shard) != was for shard, was in zip(shards, before, strict=True))
 
     # A tiny store's log needs large values to grow soon.
     writes = trial.but({"value-size": 64 << 10} if trial.settings.smoke else {"rate": 100_000})
     return writes.load_during(
-        lambda: wait_for("checkpoints", all_have_checkpointed, interval_seconds=0.1), after_seconds=RELEASE_SECONDS
+        lambda: wait_for("checkpoints", all_have_checkpointed, interval_seconds=1), after_seconds=RELEASE_SECONDS
     )
 
 

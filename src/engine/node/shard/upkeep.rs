@@ -97,8 +97,7 @@ impl Shard {
         // So it waits for a pause in the writes, when it holds nothing up.
         let has_paused = now - self.upkeep.last_grown.1 >= self.node.settings.heartbeat
             && self.raft.durable() >= self.raft.last().index;
-        let is_worthwhile =
-            has_paused || log_bytes + self.storage.checkpoint_bytes() > 2 * size_bytes || log_bytes > 8 * bytes_min;
+        let is_worthwhile = has_paused || log_bytes + self.storage.checkpoint_bytes() > 2 * size_bytes;
         let has_outgrown = log_bytes > threshold && is_worthwhile;
         let has_shrunk =
             self.upkeep.discard_mark.is_none() && self.storage.checkpoint_bytes() > 4 * size_bytes + bytes_min;
