@@ -285,3 +285,96 @@ fn neither_a_removed_member_nor_a_node_at_another_address_takes_a_place() {
     let members = cluster.client().members().wait().unwrap();
     assert!(members.len() == 2 && members.iter().any(|member| member.id == cluster[1].id()));
 }
+
+#[test]
+fn a_leftover_force_flag_neither_stops_a_repair_nor_is_armed_by_it() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.client().put("key", "kept").wait().unwrap();
+    let node = &mut cluster[2];
+    let former = node.id();
+    node.kill();
+    node.flags.push("--force-new-cluster".into());
+    node.start();
+    node.expect_failure(&["would split the cluster"]);
+    fs::write(node.data_dir().join("store/rebuild"), "it was contradicted").unwrap();
+    node.start();
+    wait_until_rebuilt(node);
+    assert_ne!(node.id(), former);
+    assert_eq!(value_at(node), b"kept");
+
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster[2].start();
+    cluster[2].wait_for_log("--force-new-cluster is ignored");
+}
+
+#[test]
+fn a_wiped_lone_founder_gives_way_though_it_has_met_its_former_peers() {
+    let mut cluster = Cluster::start(1, &[]);
+    for (index, name) in [(1, "second"), (2, "third")] {
+        cluster.add(name, false);
+        wait_until_rebuilt(&mut cluster[index]);
+    }
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    let path = cluster[0].data_dir().join("store/peers");
+    let book = fs::read(&path).unwrap();
+    fs::remove_dir_all(cluster[0].data_dir()).unwrap();
+    cluster[0].start();
+    cluster[0].wait_until_serving();
+    cluster[0].kill();
+    // As if they had called before it had an identity.
+    fs::write(&path, book).unwrap();
+
+    cluster.nodes.iter_mut().for_each(Node::start);
+    cluster[0].wait_for_log("is of an earlier cluster that lists it");
+}
+
+#[test]
+fn a_cluster_that_has_shrunk_to_one_does_not_give_way_to_an_old_disk() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.client().put("key", "old").wait().unwrap();
+    assert_eq!(value_at(&cluster[2]), b"old");
+    // A later write states a frontier in its log, so it knows its cluster after a restart.
+    cluster.client().put("key", "older").wait().unwrap();
+    assert_eq!(value_at(&cluster[2]), b"older");
+    let stale = copy_disk(&mut cluster[2]);
+    fs::remove_dir_all(cluster[2].data_dir()).unwrap();
+    [0, 1].into_iter().for_each(|index| wipe(&mut cluster[index]));
+    cluster.start_all();
+    cluster.client().put("key", "new").wait().unwrap();
+    wait_until("it has met both", || cluster[0].metric("etcd_network_active_peers") == 2.0);
+    cluster[2].kill();
+    let (mut third, _second) = (cluster.remove(2), cluster.remove(1));
+
+    put_disk_back(&third, &stale);
+    third.start();
+    third.wait_for_log("has been removed from the cluster");
+    assert_eq!(value_at(&cluster[0]), b"new");
+    assert!(!cluster[0].data_dir().join("store/rebuild").exists());
+}
+
+#[test]
+fn what_a_member_logs_in_a_forced_cluster_is_not_held_against_its_former_disk() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.client().put("key", "kept").wait().unwrap();
+    wait_until("it has met both", || cluster[0].metric("etcd_network_active_peers") == 2.0);
+    let former = cluster[2].id();
+    let copy = copy_disk(&mut cluster[2]);
+    cluster[1].kill();
+    cluster[2].flags.push("--force-new-cluster".into());
+    cluster[2].start();
+    cluster[2].wait_until_serving();
+    let client = cluster[2].client();
+    for _ in 0..200 {
+        client.put("key", "forced").wait().unwrap();
+    }
+    // The first member looks every 5 s, and nothing shows that it has.
+    std::thread::sleep(Duration::from_secs(7));
+
+    cluster[2].kill();
+    cluster[2].flags.pop();
+    put_disk_back(&cluster[2], &copy);
+    cluster[2].start();
+    cluster[2].wait_for_log("listening");
+    cluster.start_all();
+    assert_eq!((value_at(&cluster[2]), cluster[2].id()), (b"kept".to_vec(), former));
+}

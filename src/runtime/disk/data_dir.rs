@@ -164,13 +164,19 @@ impl DataDir {
             shard_count: image.partitions.len(),
             members: founding.members(),
         };
-        self.create(&invitation, image.meta.format, |files| node::found(files, image, term))
+        // The first of these members to start would find no majority to hold a leftover flag back.
+        let rules_out_forcing = self.is_restoring() && invitation.members.len() > 1;
+        self.create(&invitation, image.meta.format, rules_out_forcing, |files| node::found(files, image, term))
     }
 
     /// Makes this the directory of a new member, whose shards are empty until the primary sends them.
-    pub(in crate::runtime) fn join(&self, invitation: &Invitation) -> anyhow::Result<MemberIdentity> {
+    pub(in crate::runtime) fn join(
+        &self,
+        invitation: &Invitation,
+        rules_out_forcing: bool,
+    ) -> anyhow::Result<MemberIdentity> {
         let shards = ShardSet::all(invitation.shard_count);
-        self.create(invitation, Format::V1, |files| {
+        self.create(invitation, Format::V1, rules_out_forcing, |files| {
             shards.iter().try_for_each(|shard| ShardStorage::create(files, shard, None))
         })
     }
@@ -207,6 +213,7 @@ impl DataDir {
         &self,
         invitation: &Invitation,
         format: Format,
+        rules_out_forcing: bool,
         create_shards: impl FnOnce(&mut RealFiles) -> Result<(), StorageError>,
     ) -> anyhow::Result<MemberIdentity> {
         self.check_vacant()?;
@@ -222,8 +229,7 @@ impl DataDir {
             create_shards(&mut RealFiles::new(&draft))?;
             Book::create(draft.join(PEERS), &invitation.members)?;
             sealed::write_as(format, &draft.join(IDENTITY), &identity)?;
-            // The first of these members to start would find no majority to hold a leftover flag back.
-            if self.is_restoring() && invitation.members.len() > 1 {
+            if rules_out_forcing {
                 forcing::rule_out(&draft, &identity)?;
             }
             fs::rename(&draft, self.store())?;

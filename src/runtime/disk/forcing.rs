@@ -27,6 +27,11 @@ struct Forcing {
     is_complete: bool,
 }
 
+/// True if the member in `store` ignores the flag.
+pub(in crate::runtime) fn is_ruled_out(store: &Path) -> bool {
+    sealed::read::<Forcing>(&store.join(FORCED)).is_ok_and(|forcing| forcing.is_complete)
+}
+
 /// Has the member in `store` ignore the flag until it has started without it.
 pub(super) fn rule_out(store: &Path, identity: &MemberIdentity) -> anyhow::Result<()> {
     sealed::write(&store.join(FORCED), &Forcing { former_cluster: identity.cluster, is_complete: true })

@@ -6,7 +6,7 @@
 
 pub(super) mod data_dir;
 pub mod files;
-mod forcing;
+pub(super) mod forcing;
 mod reader;
 pub(super) mod release;
 pub(super) mod ring;

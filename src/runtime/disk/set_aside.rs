@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -42,28 +43,57 @@ pub fn reason(store: &Path) -> anyhow::Result<Option<String>> {
 
 /// Returns where it now is. A store on another disk stays there, and a link beside `store` leads to it.
 pub fn set_aside(store: &Path) -> anyhow::Result<PathBuf> {
+    if !store.is_symlink() {
+        return set_aside_from(store, store);
+    }
+    let aside = set_aside_from(&store.canonicalize()?, store)?;
+    fs::remove_file(store).with_context(|| format!("can't remove the link {store:?}"))?;
+    Ok(aside)
+}
+
+/// As [`set_aside`], for the files of `store` that are at `real`. The link comes first, so a crash loses no sight of them.
+pub fn set_aside_from(real: &Path, store: &Path) -> anyhow::Result<PathBuf> {
     let moved = || -> io::Result<PathBuf> {
-        let real = if store.is_symlink() { store.canonicalize()? } else { store.to_owned() };
-        let mut names = (1..).map(|number| [store, &real].map(|path| path.with_extension(format!("{ASIDE}{number}"))));
+        let mut names = (1..).map(|number| [store, real].map(|path| path.with_extension(format!("{ASIDE}{number}"))));
         let is_free = |path: &PathBuf| path.symlink_metadata().is_err();
         let [link, aside] = names.find(|paths| paths.iter().all(is_free)).expect("the numbers are endless");
-        fs::rename(&real, &aside)?;
         if link != aside {
-            std::os::unix::fs::symlink(&aside, &link)?;
-            fs::remove_file(store)?;
+            symlink(&aside, &link)?;
+            sync_parent(&link)?;
         }
-        [&aside, &link].into_iter().flat_map(|path| path.parent()).try_for_each(|it| File::open(it)?.sync_all())?;
-        Ok(aside)
+        fs::rename(real, &aside)?;
+        sync_parent(&aside).map(|()| aside)
     };
-    moved().with_context(|| format!("can't set {store:?} aside"))
+    moved().with_context(|| format!("can't set {real:?} aside"))
+}
+
+/// Links `store` again to the former stores beside `real`, if its directory has been emptied since.
+pub fn link_former(real: &Path, store: &Path) -> io::Result<()> {
+    for aside in former(real) {
+        let link = store.with_extension(aside.extension().unwrap_or_default());
+        if link.symlink_metadata().is_err() {
+            symlink(&aside, &link)?;
+        }
+    }
+    Ok(())
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
 /// How many former stores lie beside this one.
 pub fn count(store: &Path) -> usize {
+    former(store).count()
+}
+
+fn former(store: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = store.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
-    let is_aside =
-        |path: &PathBuf| path.extension().is_some_and(|it| it.as_encoded_bytes().starts_with(ASIDE.as_bytes()));
-    entries.map(|entry| entry.path()).filter(|path| is_aside(path) && path.exists()).count()
+    let is_aside = |path: &PathBuf| {
+        path.file_stem() == store.file_name()
+            && path.extension().is_some_and(|it| it.as_encoded_bytes().starts_with(ASIDE.as_bytes()))
+    };
+    entries.map(|entry| entry.path()).filter(move |path| is_aside(path) && path.exists())
 }
 
 #[cfg(test)]
@@ -78,7 +108,7 @@ mod tests {
         mark(&store, "first").unwrap();
         let first = set_aside(&store).unwrap();
         fs::create_dir(&elsewhere).unwrap();
-        std::os::unix::fs::symlink(&elsewhere, &store).unwrap();
+        symlink(&elsewhere, &store).unwrap();
         mark(&store, "second").unwrap();
         let second = set_aside(&store).unwrap();
 

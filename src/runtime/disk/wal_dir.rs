@@ -66,12 +66,11 @@ impl WalDir {
                 ensure!(
                     !store.exists() && is_own(&target),
                     "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
-                     --data-dir, or delete {STORE} there if the member is gone for good"
+                     --data-dir, link {store:?} to {target:?} to serve it again, or move it away"
                 );
                 wait_for_writes(&target).with_context(|| format!("can't lock the files in {target:?}"))?;
                 set_aside::mark(&target, "its data directory was lost")?;
-                symlink(&target, &store).with_context(|| format!("can't link {store:?} to {target:?}"))?;
-                let aside = set_aside::set_aside(&store)?;
+                let aside = set_aside::set_aside_from(&target, &store)?;
                 tracing::warn!(
                     kept_in = &*aside.to_string_lossy(),
                     "the data directory is empty: set the store in --wal-dir aside"
@@ -80,6 +79,7 @@ impl WalDir {
             let created = DirBuilder::new().recursive(true).mode(0o700).create(wanted);
             created
                 .and_then(|()| tempfile::tempfile_in(wanted))
+                .and_then(|_| set_aside::link_former(&target, &store))
                 .with_context(|| format!("can't use {wanted:?} as --wal-dir"))?;
         }
         Ok(Self { store, wanted })
@@ -191,6 +191,18 @@ mod tests {
             assert_eq!(fs::read_to_string(store.join("shards/log")).unwrap(), "data");
             assert_eq!(fs::read_link(&store).unwrap(), wal.join(STORE));
             assert_eq!([&wal, parent(&store)].map(|directory| fs::read_dir(directory).unwrap().count()), [1, 2]);
+        }
+    }
+
+    #[test]
+    fn a_store_that_was_set_aside_is_known_however_often_the_data_directory_is_emptied() {
+        let wal = tempfile::tempdir().unwrap();
+        fs::create_dir(wal.path().join(STORE)).unwrap();
+        for _ in 0..2 {
+            let data_dir = tempfile::tempdir().unwrap();
+            let store = data_dir.path().join("store");
+            WalDir::check(store.clone(), Some(wal.path()), |_| true).unwrap();
+            assert_eq!((set_aside::count(&store), store.is_symlink()), (1, false));
         }
     }
 

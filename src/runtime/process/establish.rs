@@ -16,7 +16,7 @@ use crate::engine::node::Image;
 use crate::engine::storage::{Fault, StorageError};
 use crate::runtime::disk::data_dir::{DataDir, MemberIdentity, store_in};
 use crate::runtime::disk::set_aside::{self, Condemned};
-use crate::runtime::disk::{sealed, wal_dir};
+use crate::runtime::disk::{forcing, sealed, wal_dir};
 use crate::runtime::peer::{Door, FOUNDING_TERM, Seeker};
 
 /// Tells the program, as it starts itself again, what damage it has found. Damage is not written down: every start
@@ -36,9 +36,10 @@ pub(super) fn establish(
     let loss = set_aside::reason(&store)?.or(damage).or_else(|| wal_dir::loss(&store));
     let mut addresses: BTreeSet<Address> = founding.others().cloned().collect();
     if let Some(loss) = &loss {
-        ensure!(!config.force_new_cluster || store.exists(), "{loss}");
+        let is_forcing = config.force_new_cluster && !forcing::is_ruled_out(&store);
+        ensure!(!is_forcing || store.exists(), "{loss}");
         ensure!(
-            !config.force_new_cluster,
+            !is_forcing,
             "{loss}. To force a new cluster from its data all the same, delete {:?}",
             set_aside::mark_path(&store)
         );
@@ -99,7 +100,7 @@ pub(super) fn establish(
         );
     }
     tracing::info!(member = %invitation.member, "joining the cluster, whose primary sends each shard");
-    directory.join(&invitation)
+    directory.join(&invitation, config.force_new_cluster)
 }
 
 fn check_shards(config: &Config, actual: usize) -> anyhow::Result<()> {
@@ -120,7 +121,8 @@ fn tell_systemd(waited: Duration) {
 
 /// If a rebuild would cure `error`, starts the program again in this process, which ends every thread and connection of
 /// the former member. Otherwise it gives the error back.
-pub(super) fn restart_to_rebuild(error: anyhow::Error, data_dir: &Path, is_forcing: bool) -> anyhow::Error {
+pub(super) fn restart_to_rebuild(error: anyhow::Error, data_dir: &Path, has_force_flag: bool) -> anyhow::Error {
+    let is_forcing = has_force_flag && !forcing::is_ruled_out(&store_in(data_dir));
     let fault = error.downcast_ref::<StorageError>().map(|error| &error.fault);
     let is_damage = error.is::<sealed::Damaged>() || matches!(fault, Some(Fault::Damaged(_) | Fault::Missing(_)));
     let reason = format!("{error:#}");

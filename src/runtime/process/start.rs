@@ -37,8 +37,8 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
 /// Runs a node until it is stopped, removed from its cluster, or fails. The process must then exit: the executors
 /// are not joined, since what they have acknowledged is already durable.
 pub fn serve(config: Config) -> anyhow::Result<()> {
-    let (data_dir, is_forcing) = (config.data_dir.clone(), config.force_new_cluster);
-    run(config).map_err(|error| restart_to_rebuild(error, &data_dir, is_forcing))
+    let (data_dir, has_force_flag) = (config.data_dir.clone(), config.force_new_cluster);
+    run(config).map_err(|error| restart_to_rebuild(error, &data_dir, has_force_flag))
 }
 
 fn run(mut config: Config) -> anyhow::Result<()> {
@@ -58,8 +58,8 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     let peer_tls = load(config.peer_tls.as_ref(), &[]).transpose()?;
     let (mut listeners, door) = (Listeners::bind(&config)?, Door::new(peer_tls.clone()));
     // With its ports bound, no other process here runs as the member at these URLs.
-    let has_peers = config.founding.others().next().is_some();
-    let is_own = |store: &Path| has_peers && directory.is_of_this_member(store, &config.founding);
+    let may_rebuild = config.founding.others().next().is_some() && !config.force_new_cluster;
+    let is_own = |store: &Path| may_rebuild && directory.is_of_this_member(store, &config.founding);
     WalDir::check(directory.store(), config.wal_dir.as_deref(), is_own)?;
     // It may wait long for its peers, and as a container's first process it would otherwise ignore these signals.
     let is_starting = Arc::new(AtomicBool::new(true));
