@@ -66,7 +66,7 @@ def _during_snapshot(trial: Trial) -> Sample:
 
 
 def _during_checkpoint(trial: Trial) -> Sample:
-    """A busy shard checkpoints when its log has outgrown its data, so this writes and compacts until every shard has."""
+    """A busy shard checkpoints when its log outgrows its data, so this writes and compacts until every shard has."""
     shards = list((trial.cluster.nodes[0].directory / "store" / "shards").iterdir())
 
     def newest(shard: Path) -> str:
