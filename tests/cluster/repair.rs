@@ -1,6 +1,7 @@
 //! A member that has lost its data comes back by itself, and never as its former self.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::time::Duration;
 
@@ -246,7 +247,14 @@ fn a_member_with_a_wal_directory_outlives_the_loss_of_either_volume() {
     let former = node.id();
 
     wipe(node);
-    node.start();
+    cluster[1].kill();
+    cluster[0].start();
+    cluster[0].wait_for_log("need a quorum without this one");
+    assert!(store.exists() && !store.join("rebuild").exists());
+    assert_eq!([volume.path(), &cluster[0].data_dir()].map(|it| fs::read_dir(it).unwrap().count()), [1, 0]);
+
+    cluster[1].start();
+    let node = &mut cluster[0];
     wait_until_rebuilt(node);
     assert!(node.id() != former && store.with_extension("aside-1").exists());
     assert_eq!(value_at(node), b"kept");
@@ -259,6 +267,25 @@ fn a_member_with_a_wal_directory_outlives_the_loss_of_either_volume() {
     assert_ne!(node.id(), former);
     assert_eq!(value_at(node), b"kept");
     assert_eq!(node.data_dir().join("store").canonicalize().unwrap(), store.canonicalize().unwrap());
+}
+
+#[test]
+fn members_whose_data_directories_are_all_emptied_found_nothing_and_can_be_linked_to_their_stores_again() {
+    let (mut cluster, volumes) = (Cluster::plan(3, "http", &[]), [(); 3].map(|()| scratch()));
+    for (node, volume) in cluster.nodes.iter_mut().zip(&volumes) {
+        node.flags.push(format!("--wal-dir={}", volume.path().display()));
+    }
+    cluster.start_all();
+    cluster.client().put("key", "kept").wait().unwrap();
+    cluster.nodes.iter_mut().for_each(wipe);
+    cluster.nodes.iter_mut().for_each(Node::start);
+    for (node, volume) in cluster.nodes.iter_mut().zip(&volumes) {
+        node.wait_for_log("need a quorum without this one");
+        node.kill();
+        symlink(volume.path().join("flotilla-store"), node.data_dir().join("store")).unwrap();
+    }
+    cluster.start_all();
+    assert_eq!(value_at(&cluster[0]), b"kept");
 }
 
 #[test]

@@ -46,12 +46,14 @@ pub fn set_aside(store: &Path) -> anyhow::Result<PathBuf> {
     if !store.is_symlink() {
         return set_aside_from(store, store);
     }
-    let aside = set_aside_from(&store.canonicalize()?, store)?;
+    let real = store.canonicalize().with_context(|| format!("can't follow the link {store:?}"))?;
+    let aside = set_aside_from(&real, store)?;
     fs::remove_file(store).with_context(|| format!("can't remove the link {store:?}"))?;
     Ok(aside)
 }
 
-/// As [`set_aside`], for the files of `store` that are at `real`. The link comes first, so a crash loses no sight of them.
+/// As [`set_aside`], for the files of `store` that are at `real`. The link comes first, so a crash loses no sight
+/// of them.
 pub fn set_aside_from(real: &Path, store: &Path) -> anyhow::Result<PathBuf> {
     let moved = || -> io::Result<PathBuf> {
         let mut names = (1..).map(|number| [store, real].map(|path| path.with_extension(format!("{ASIDE}{number}"))));

@@ -28,12 +28,12 @@ pub struct WalDir {
     /// The data directory's own name for its store.
     store: PathBuf,
     wanted: Option<PathBuf>,
+    orphan: Option<PathBuf>,
 }
 
 impl WalDir {
     /// Finishes a move that was cut short, and refuses two directories that don't belong together. The data directory
-    /// is locked. If it is empty, a store that `is_own` is set aside: the operator may have emptied it so that this node
-    /// joins another cluster, and the old store would bring the old one back.
+    /// is locked. If it is empty, a store that `is_own` is left as it is, and becomes the [`WalDir::orphan`].
     pub fn check(store: PathBuf, wanted: Option<&Path>, is_own: impl FnOnce(&Path) -> bool) -> anyhow::Result<Self> {
         let data_dir = std::path::absolute(parent(&store))?;
         // Within the data directory it would be no other disk, unless one is mounted there.
@@ -58,36 +58,34 @@ impl WalDir {
                 );
                 note_mount_point(&store, &target).with_context(|| format!("can't write in {data_dir:?}"))?;
             }
-            return Ok(Self { store, wanted: None });
+            return Ok(Self { store, wanted: None, orphan: None });
         }
+        let orphan = wanted.as_ref().map(|wanted| wanted.join(STORE)).filter(|target| target.exists());
         if let Some(wanted) = &wanted {
             let target = wanted.join(STORE);
-            if target.exists() {
-                ensure!(
-                    !store.exists() && is_own(&target),
-                    "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
-                     --data-dir, link {store:?} to {target:?} to serve it again, or move it away"
-                );
-                wait_for_writes(&target).with_context(|| format!("can't lock the files in {target:?}"))?;
-                set_aside::mark(&target, "its data directory was lost")?;
-                let aside = set_aside::set_aside_from(&target, &store)?;
-                tracing::warn!(
-                    kept_in = &*aside.to_string_lossy(),
-                    "the data directory is empty: set the store in --wal-dir aside"
-                );
-            }
+            ensure!(
+                orphan.is_none() || !store.exists() && is_own(&target),
+                "--wal-dir {wanted:?} holds a member's data that {data_dir:?} doesn't link to: use that member's \
+                 --data-dir, link {store:?} to {target:?} to serve it again, or move it away"
+            );
             let created = DirBuilder::new().recursive(true).mode(0o700).create(wanted);
             created
                 .and_then(|()| tempfile::tempfile_in(wanted))
                 .and_then(|_| set_aside::link_former(&target, &store))
                 .with_context(|| format!("can't use {wanted:?} as --wal-dir"))?;
         }
-        Ok(Self { store, wanted })
+        Ok(Self { store, wanted, orphan })
+    }
+
+    /// This member's store, if the data directory that linked to it has been emptied. It is neither served nor asked who
+    /// its peers are: the operator may want the node in another cluster, and it would bring the old one back.
+    pub fn orphan(&self) -> Option<&Path> {
+        self.orphan.as_deref()
     }
 
     /// Moves the store, which exists and is not open, unless it is where it should be.
     pub fn settle(self) -> anyhow::Result<()> {
-        let Self { store, wanted: Some(wanted) } = self else { return Ok(()) };
+        let Self { store, wanted: Some(wanted), .. } = self else { return Ok(()) };
         let (draft, target, swapped) = (wanted.join(DRAFT), wanted.join(STORE), store.with_file_name(SWAPPED));
         let moved = || {
             remove(&draft)?;
@@ -105,6 +103,13 @@ impl WalDir {
         };
         moved().with_context(|| format!("can't move {store:?} to --wal-dir {wanted:?}"))
     }
+}
+
+/// Returns where the `orphan` of `store` now is.
+pub fn set_orphan_aside(orphan: &Path, store: &Path) -> anyhow::Result<PathBuf> {
+    wait_for_writes(orphan).with_context(|| format!("can't lock the files in {orphan:?}"))?;
+    set_aside::mark(orphan, "its data directory was lost")?;
+    set_aside::set_aside_from(orphan, store)
 }
 
 /// Says so, if the data directory links to a store that is not there.
@@ -198,10 +203,11 @@ mod tests {
     fn a_store_that_was_set_aside_is_known_however_often_the_data_directory_is_emptied() {
         let wal = tempfile::tempdir().unwrap();
         fs::create_dir(wal.path().join(STORE)).unwrap();
-        for _ in 0..2 {
+        for is_first in [true, false] {
             let data_dir = tempfile::tempdir().unwrap();
             let store = data_dir.path().join("store");
-            WalDir::check(store.clone(), Some(wal.path()), |_| true).unwrap();
+            let checked = WalDir::check(store.clone(), Some(wal.path()), |_| true).unwrap();
+            assert_eq!(checked.orphan().map(|orphan| set_orphan_aside(orphan, &store).unwrap()).is_some(), is_first);
             assert_eq!((set_aside::count(&store), store.is_symlink()), (1, false));
         }
     }

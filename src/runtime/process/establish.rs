@@ -23,9 +23,11 @@ use crate::runtime::peer::{Door, FOUNDING_TERM, Seeker};
 /// finds it before the member says a word, and a start after the file has been mended should not.
 const DAMAGE_VARIABLE: &str = "FLOTILLA_DAMAGE_FOUND";
 
-/// `open_door` is called before any peer is asked.
+/// `open_door` is called before any peer is asked. No store is touched, `orphan` included, until a primary has
+/// invited this node.
 pub(super) fn establish(
     directory: &DataDir,
+    orphan: Option<&Path>,
     config: &Config,
     new_shard_count: usize,
     door: &Door,
@@ -36,7 +38,7 @@ pub(super) fn establish(
     let loss = set_aside::reason(&store)?.or(damage).or_else(|| wal_dir::loss(&store));
     let mut addresses: BTreeSet<Address> = founding.others().cloned().collect();
     if let Some(loss) = &loss {
-        let is_forcing = config.force_new_cluster && !forcing::is_ruled_out(&store);
+        let is_forcing = is_forcing(config.force_new_cluster, &store);
         ensure!(!is_forcing || store.exists(), "{loss}");
         ensure!(
             !is_forcing,
@@ -61,9 +63,15 @@ pub(super) fn establish(
         );
         founding.check()?;
     }
+    if let Some(orphan) = orphan {
+        tracing::warn!(
+            "the data directory is empty, so this member will be rebuilt from its peers. To serve the store in \
+             --wal-dir instead, stop it and link {store:?} to {orphan:?}"
+        );
+    }
 
     let may_found = matches!(config.cluster_state, ClusterState::New);
-    let has_had_data = loss.is_some() || set_aside::count(&store) > 0;
+    let has_had_data = loss.is_some() || orphan.is_some() || set_aside::count(&store) > 0;
     if has_had_data {
         door.note_data();
     }
@@ -90,10 +98,15 @@ pub(super) fn establish(
         return directory.found(founding, &image, FOUNDING_TERM);
     };
     check_shards(config, invitation.shard_count)?;
-    if wal_dir::loss(&store).is_some() {
+    let aside = if wal_dir::loss(&store).is_some() {
         std::fs::remove_file(&store).with_context(|| format!("can't remove the link {store:?}"))?;
+        None
     } else if loss.is_some() {
-        let aside = set_aside::set_aside(&store)?;
+        Some(set_aside::set_aside(&store)?)
+    } else {
+        orphan.map(|orphan| wal_dir::set_orphan_aside(orphan, &store)).transpose()?
+    };
+    if let Some(aside) = aside {
         tracing::warn!(
             kept_in = &*aside.to_string_lossy(),
             "set the former store aside: delete it once you have looked"
@@ -101,6 +114,10 @@ pub(super) fn establish(
     }
     tracing::info!(member = %invitation.member, "joining the cluster, whose primary sends each shard");
     directory.join(&invitation, config.force_new_cluster)
+}
+
+fn is_forcing(has_force_flag: bool, store: &Path) -> bool {
+    has_force_flag && !forcing::is_ruled_out(store)
 }
 
 fn check_shards(config: &Config, actual: usize) -> anyhow::Result<()> {
@@ -122,7 +139,6 @@ fn tell_systemd(waited: Duration) {
 /// If a rebuild would cure `error`, starts the program again in this process, which ends every thread and connection of
 /// the former member. Otherwise it gives the error back.
 pub(super) fn restart_to_rebuild(error: anyhow::Error, data_dir: &Path, has_force_flag: bool) -> anyhow::Error {
-    let is_forcing = has_force_flag && !forcing::is_ruled_out(&store_in(data_dir));
     let fault = error.downcast_ref::<StorageError>().map(|error| &error.fault);
     let is_damage = error.is::<sealed::Damaged>() || matches!(fault, Some(Fault::Damaged(_) | Fault::Missing(_)));
     let reason = format!("{error:#}");
@@ -134,7 +150,7 @@ pub(super) fn restart_to_rebuild(error: anyhow::Error, data_dir: &Path, has_forc
     };
     let restarted = if error.is::<Condemned>() {
         set_aside::mark(&store_in(data_dir), &reason).and_then(|()| restart())
-    } else if is_damage && !is_forcing {
+    } else if is_damage && !is_forcing(has_force_flag, &store_in(data_dir)) {
         restart()
     } else {
         return error;

@@ -60,7 +60,7 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     // With its ports bound, no other process here runs as the member at these URLs.
     let may_rebuild = config.founding.others().next().is_some() && !config.force_new_cluster;
     let is_own = |store: &Path| may_rebuild && directory.is_of_this_member(store, &config.founding);
-    WalDir::check(directory.store(), config.wal_dir.as_deref(), is_own)?;
+    let wal_dir = WalDir::check(directory.store(), config.wal_dir.as_deref(), is_own)?;
     // It may wait long for its peers, and as a container's first process it would otherwise ignore these signals.
     let is_starting = Arc::new(AtomicBool::new(true));
     for signal in [SIGTERM, SIGINT] {
@@ -68,7 +68,7 @@ fn run(mut config: Config) -> anyhow::Result<()> {
     }
     let new_shard_count = default_shard_count(cpus.len(), !config.cores.is_empty());
     let open_door = || listeners.accept_peers(&door, Descriptors::plan(1, 1, config.connections_max)?);
-    let identity = establish(&directory, &config, new_shard_count, &door, open_door)?;
+    let identity = establish(&directory, wal_dir.orphan(), &config, new_shard_count, &door, open_door)?;
     // A rebuilt member has a new store, which is in the data directory.
     WalDir::check(directory.store(), config.wal_dir.as_deref(), |_| false)?.settle()?;
     let shard_count = identity.shard_count;
