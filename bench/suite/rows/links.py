@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic
 
 from ..network import Link
-from ..node import free_address
+from ..node import Node, free_address
 from ..row import API, Figure, Group, Row, Side, three_sides
 from ..tools import wait_for
 from ..trial import Flags, Sample, Trial
@@ -45,10 +45,26 @@ def _delay_row(round_trip_ms: int, clients: int, shards: int | None = None) -> R
     return Row(name, figures, sides, flags, _put_in_round_trips)
 
 
+def _revision(node: Node) -> int:
+    return int(node.call("maintenance/status", timeout_seconds=1)["header"].get("revision", 0))
+
+
+def _put_counting_bytes(trial: Trial) -> Sample:
+    network, primary = trial.cluster.network, trial.cluster.primary()
+    assert network is not None
+    carried_before, first = network.carried_bytes, _revision(primary)
+    sample = _put_at_primary(trial)
+    last = _revision(primary)
+    wait_for("the puts to reach every member", lambda: all(_revision(node) >= last for node in trial.cluster.nodes))
+    data_bytes = (last - first) * int(trial.flags["value-size"]) * (len(trial.cluster.nodes) - 1)
+    return sample | {"sent_percent": round(100 * (network.carried_bytes - carried_before) / data_bytes, 1)}
+
+
 def _bandwidth_row(megabits: int) -> Row:
-    figure = Figure(f"puts of 16 KiB, {megabits} Mbit between members")
+    figures = [Figure(f"puts of 16 KiB, {megabits} Mbit between members"), Figure("sent, of the data", "sent_percent")]
     flags: Flags = {"value-size": 16 << 10, "keys": 1000, "in-flight": 32}
-    return Row(f"bandwidth-{megabits}", [figure], _sides(Link(0, megabits), SHARED_BY_SHARDS), flags, _put_at_primary)
+    sides = _sides(Link(0, megabits), SHARED_BY_SHARDS)
+    return Row(f"bandwidth-{megabits}", figures, sides, flags, _put_counting_bytes)
 
 
 def _join(trial: Trial) -> Sample:
@@ -58,12 +74,8 @@ def _join(trial: Trial) -> Sample:
         wait_for("the data to reach every member", partial(node.holds, trial.last_key))
     began, carried_before = monotonic(), network.carried_bytes
     learner, _ = trial.cluster.add_learner()
-    revision = int(trial.cluster.nodes[0].call("maintenance/status")["header"]["revision"])
-
-    def has_caught_up() -> bool:
-        return int(learner.call("maintenance/status", timeout_seconds=1)["header"].get("revision", 0)) >= revision
-
-    wait_for("a learner to catch up", has_caught_up, interval_seconds=0.05)
+    revision = _revision(trial.cluster.nodes[0])
+    wait_for("a learner to catch up", lambda: _revision(learner) >= revision, interval_seconds=0.05)
     data_bytes = int(trial.flags["keys"]) * int(trial.flags["value-size"])
     sent_percent = 100 * (network.carried_bytes - carried_before) / data_bytes
     return {"join_us": round((monotonic() - began) * 1e6), "sent_percent": round(sent_percent, 1)}

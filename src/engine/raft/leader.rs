@@ -149,8 +149,8 @@ impl Raft {
             return self.resign();
         }
         leader.heartbeat_due = now + self.config.heartbeat;
-        leader.followers.iter_mut().for_each(Progress::handle_heartbeat_sent);
-        self.send_heartbeats(Audience::Everyone);
+        let (round, config) = (leader.round_begun, self.config);
+        self.send_heartbeats(|follower, _| follower.handle_heartbeat_due(now, round, &config));
     }
 
     fn leading(&self) -> Option<&Leader> {
@@ -169,8 +169,9 @@ impl Raft {
     pub(super) fn handle_accepted(&mut self, from: MemberId, last: EntryId) {
         // A follower may answer with the base of its log, which a later leader can have given it.
         let is_ours = self.log.holds(last) || last.index < self.base().index;
+        let now = self.now;
         if is_ours && let Some(follower) = self.hear(from) {
-            follower.handle_accepted(last.index);
+            follower.handle_accepted(now, last.index);
             self.advance_commit();
         }
     }
@@ -195,7 +196,7 @@ impl Raft {
         if self.log.holds(EntryId { term: self.term(), index }) {
             self.log.commit_through(index);
             if !self.can_campaign() {
-                self.send_heartbeats(Audience::Everyone);
+                self.send_heartbeats(|_, _| true);
                 self.resign();
             }
         }
@@ -210,7 +211,7 @@ impl Raft {
         if leader.is_round_wanted && leader.round_confirmed == leader.round_begun {
             leader.is_round_wanted = false;
             leader.round_begun.0 += 1;
-            self.send_heartbeats(Audience::Voters);
+            self.send_heartbeats(|follower, configuration| configuration.voters.contains(&follower.id));
             self.confirm_round();
         }
     }
@@ -226,21 +227,15 @@ impl Raft {
         }
     }
 
-    fn send_heartbeats(&mut self, audience: Audience) {
-        let State::Leader(leader) = &self.state else { return };
+    fn send_heartbeats(&mut self, mut is_for: impl FnMut(&mut Progress, &Configuration) -> bool) {
+        let State::Leader(leader) = &mut self.state else { return };
         let body = Body::Heartbeat { commit: self.log.committed(), round: leader.round_begun };
-        for follower in &leader.followers {
-            if audience == Audience::Everyone || self.log.configuration().voters.contains(&follower.id) {
+        for follower in &mut leader.followers {
+            if is_for(follower, self.log.configuration()) {
                 self.outbox.push(Action::Send { to: follower.id, message: Message::new(self.hard_state.term, body) });
             }
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Audience {
-    Voters,
-    Everyone,
 }
 
 fn follower_mut(state: &mut State, id: MemberId) -> Option<&mut Progress> {

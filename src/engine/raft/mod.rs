@@ -29,7 +29,7 @@ use crate::engine::types::{
     Configuration, Entry, EntryId, HardState, LogIndex, LogWrite, Moment, RecoveredLog, WriteId,
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub id: MemberId,
     pub heartbeat: Duration,

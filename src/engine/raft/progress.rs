@@ -53,7 +53,8 @@ pub(super) struct Progress {
     /// This group's part of what may be in flight on the link.
     share_bytes: usize,
     is_probe_due: bool,
-    has_advanced_since_heartbeat: bool,
+    /// When `matched` last rose.
+    advanced_at: Option<Moment>,
 }
 
 impl Progress {
@@ -75,7 +76,7 @@ impl Progress {
             delivered_bytes: 0,
             share_bytes: usize::MAX,
             is_probe_due: false,
-            has_advanced_since_heartbeat: false,
+            advanced_at: None,
         }
     }
 
@@ -89,9 +90,13 @@ impl Progress {
         self.is_probe_due = true;
     }
 
-    pub fn handle_heartbeat_sent(&mut self) {
-        let is_stuck = !std::mem::take(&mut self.has_advanced_since_heartbeat) && self.matched < self.sent;
-        self.is_probe_due |= is_stuck || self.flow == Flow::Probe;
+    /// False if the follower needs no heartbeat now: its acknowledgements say as much, and leave more of a narrow link
+    /// to the data. Heartbeats resume early enough that the quorum timeout still covers a long round trip.
+    pub fn handle_heartbeat_due(&mut self, now: Moment, round: RoundId, config: &Config) -> bool {
+        let is_advancing =
+            self.flow == Flow::Replicate && self.advanced_at.is_some_and(|at| now - at < config.quorum_timeout / 4);
+        self.is_probe_due |= !is_advancing && self.matched < self.sent || self.flow == Flow::Probe;
+        !is_advancing || self.round < round
     }
 
     pub fn handle_heartbeat_reply(&mut self, last: LogIndex, round: RoundId) {
@@ -100,9 +105,10 @@ impl Progress {
         self.is_probe_due |= last < self.matched;
     }
 
-    pub fn handle_accepted(&mut self, last: LogIndex) {
-        self.has_advanced_since_heartbeat |= last > self.matched;
-        self.matched = self.matched.max(last);
+    pub fn handle_accepted(&mut self, now: Moment, last: LogIndex) {
+        if last > self.matched {
+            (self.matched, self.advanced_at) = (last, Some(now));
+        }
         while let Some((_, bytes)) = self.in_flight.pop_front_if(|(index, _)| *index <= last) {
             self.in_flight_bytes -= bytes;
             self.delivered_bytes += bytes;

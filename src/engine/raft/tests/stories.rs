@@ -77,6 +77,28 @@ fn a_lost_last_append_is_sent_again() {
 }
 
 #[test]
+fn a_follower_that_acknowledges_appends_gets_heartbeats_only_for_a_round_that_it_has_missed() {
+    let mut group = three();
+    let heartbeats_after_a_write = |group: &mut Group| {
+        group.propose(0, "a");
+        group.settle();
+        group.tick();
+        group.poll(0);
+        group.network.len()
+    };
+    assert_eq!(heartbeats_after_a_write(&mut group), 0);
+
+    let round = group.raft(0).request_confirmation().unwrap();
+    group.poll(0);
+    group.network.clear();
+    assert_eq!(heartbeats_after_a_write(&mut group), 2);
+    group.settle();
+    assert!(group.members[0].events.contains(&Action::Confirmed(round)));
+    group.beat(20);
+    assert_eq!((group.raft(0).role(), group.raft(1).commit()), (Role::Leader, group.raft(0).last().index));
+}
+
+#[test]
 fn an_old_heartbeat_reply_confirms_no_later_round() {
     let mut group = three();
     group.raft(A).request_confirmation();
