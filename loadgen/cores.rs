@@ -37,8 +37,9 @@ pub fn choose(options: &Options, endpoints: &[Endpoint]) -> anyhow::Result<Vec<C
         pin(free.into_iter().chain(cores.iter().copied()))?;
     }
     cores.truncate(options.load.connections.min(options.load.in_flight));
-    // Pinned beside one of the server's threads, it would slow that one alone, and all others would wait for it.
-    Ok(cores.into_iter().map(|core| if is_sharing { allowed.clone() } else { [core].into() }).collect())
+    // Pinned beside only some of the server's threads, they would slow those alone, and all others would wait for them.
+    let is_uneven = is_sharing && cores.len() < allowed.len();
+    Ok(cores.into_iter().map(|core| if is_uneven { allowed.clone() } else { [core].into() }).collect())
 }
 
 /// Keeps the calling thread to these cores.
@@ -72,10 +73,10 @@ fn left_free(allowed: &Cores, server_threads: &[Cores]) -> Cores {
     allowed - &claimed
 }
 
-/// The last of the free cores, and at most half of all.
+/// The last of the free cores, and at most half of all. If none is free, all: each then gives up an equal part.
 fn default_cores(allowed: &Cores, free: &Cores) -> Vec<usize> {
-    let choice = if free.is_empty() { allowed } else { free };
-    choice.iter().copied().tail(allowed.len().div_ceil(2)).collect()
+    let (choice, count) = if free.is_empty() { (allowed, allowed.len()) } else { (free, allowed.len().div_ceil(2)) };
+    choice.iter().copied().tail(count).collect()
 }
 
 #[cfg(test)]
@@ -93,7 +94,7 @@ mod tests {
         assert_eq!(chosen(4, &[&[0, 1, 2, 3]]), [2, 3]);
         assert_eq!(chosen(4, &[&[0, 1, 2, 3], &[1], &[2], &[3]]), [0]);
         assert_eq!(chosen(6, &[&[4, 5]]), [1, 2, 3]);
-        assert_eq!(chosen(2, &[&[0], &[1]]), [1]);
+        assert_eq!(chosen(2, &[&[0], &[1]]), [0, 1]);
         assert_eq!(chosen(1, &[&[0]]), [0]);
     }
 }

@@ -17,9 +17,9 @@ ONE_CLIENT: Flags = {"connections": 1, "in-flight": 1}
 DEEP_GETS: Flags = {"workload": "get", **DEEP_PIPELINE}
 
 
-def _beside_valkey(name: str, title: str, flags: Flags) -> Row:
+def _beside_valkey(name: str, title: str, flags: Flags, *flotilla_flags: str) -> Row:
     figures = [Figure(title), Figure(title, baseline=VALKEY)]
-    return Row(name, figures, [*three_sides(), VALKEY_SIDE], flags, filled="workload" in flags)
+    return Row(name, figures, [*three_sides(1, *flotilla_flags), VALKEY_SIDE], flags, filled="workload" in flags)
 
 
 HEADLINE = Group(
@@ -41,6 +41,7 @@ HEADLINE = Group(
             ONE_CLIENT,
         ),
         tail(3),
+        _beside_valkey("put-1-sharded", "put, 1 node, 2 shards, 4,096 in flight", DEEP_PIPELINE, "--shards=2"),
         _beside_valkey("put-1-deep", "put, 1 node, 4,096 in flight", DEEP_PIPELINE),
         _beside_valkey("put-1", "put, 1 node", {}),
         _beside_valkey("get-1", "get, 1 node, 4,096 in flight", DEEP_GETS),
