@@ -73,13 +73,12 @@ impl Client {
     /// Starts any request at once, before the future is polled. Calls that overlap may apply in any order.
     #[inline]
     pub fn call(&self, request: Request) -> Pending {
-        self.start(|dispatcher, now| dispatcher.call(now, request, self.timeout))
+        self.start(|dispatcher| dispatcher.call(Instant::now, request, self.timeout))
     }
 
     #[inline]
-    fn start(&self, start: impl FnOnce(&mut Dispatcher, Instant) -> JobKey) -> Pending {
-        let now = Instant::now();
-        let key = self.owner.0.change(|state| start(&mut state.dispatcher, now), |_| true);
+    fn start(&self, start: impl FnOnce(&mut Dispatcher) -> JobKey) -> Pending {
+        let key = self.owner.0.change(|state| start(&mut state.dispatcher), |_| true);
         Pending { owner: self.owner.clone(), key: Some(key) }
     }
 
@@ -92,12 +91,12 @@ impl Client {
     }
 
     pub(super) fn open(&self, source: Source) -> Items {
-        Items(self.start(|dispatcher, now| dispatcher.open(now, source, self.timeout)))
+        Items(self.start(|dispatcher| dispatcher.open(Instant::now(), source, self.timeout)))
     }
 
     /// Ends early if the client stops.
     pub(crate) fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + Unpin + use<> {
-        self.start(|dispatcher, now| dispatcher.sleep(now, duration)).map(drop)
+        self.start(|dispatcher| dispatcher.sleep(Instant::now(), duration)).map(drop)
     }
 
     /// Runs `task` beside the driver, unless that has stopped.

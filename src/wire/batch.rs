@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use flatbuffers::Vector;
 
-use super::codec::{encode_bytes, put_built};
+use super::codec::put_built_before;
 use super::schema::{self, BatchOp};
 use super::{Frame, Invocation, Kind};
 use crate::api::*;
@@ -123,9 +123,9 @@ impl BatchWriter {
         if self.ids.is_empty() {
             return;
         }
-        put_built(out, Kind::BATCH, 0, |builder| {
+        put_built_before(out, Kind::BATCH, &self.data, |builder, data| {
             let args = schema::BatchArgs {
-                data: encode_bytes(builder, &self.data),
+                data,
                 ids: Some(builder.create_vector(&self.ids)),
                 ops: Some(builder.create_vector(&self.ops)),
                 key_lengths: Some(builder.create_vector(&self.key_lengths)),

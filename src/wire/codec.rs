@@ -9,6 +9,7 @@ use flatbuffers::{
 };
 use smallvec::SmallVec;
 
+use super::frame::put_frame_of_parts;
 use super::{Frame, Kind, put_frame};
 use crate::api::{Error, Span, TXN_DEPTH_MAX};
 
@@ -24,6 +25,8 @@ const VERIFIED_BYTES_PER_BYTE_MAX: usize = 8;
 const TABLE_BYTES_MIN: usize = 8;
 /// Two tables for each transaction, and at most three inside the innermost: a step, its result and a key.
 const TABLE_DEPTH_MAX: usize = 2 * TXN_DEPTH_MAX + 3;
+
+thread_local!(static FRAME_BUILDER: RefCell<Builder> = RefCell::default());
 
 /// A value that is sent as a table.
 pub trait Encode {
@@ -66,8 +69,23 @@ pub(super) fn put_built<Table>(
     id: u64,
     build: impl FnOnce(&mut Builder) -> WIPOffset<Table>,
 ) {
-    thread_local!(static BUILDER: RefCell<Builder> = RefCell::default());
-    with_built(&BUILDER, build, |body| put_frame(out, kind, id, body));
+    with_built(&FRAME_BUILDER, build, |body| put_frame(out, kind, id, body));
+}
+
+/// As [`put_built`], for a table that is mostly one field of `bytes`. A FlatBuffer is built from its end, so the builder
+/// is given only their length, and they are copied once, to follow what it has built.
+pub(super) fn put_built_before<Table>(
+    out: &mut Vec<u8>,
+    kind: Kind,
+    bytes: &[u8],
+    build: impl FnOnce(&mut Builder, BytesField) -> WIPOffset<Table>,
+) {
+    let length = u32::try_from(bytes.len()).expect("a body is under 2 GiB");
+    let build = |builder: &mut Builder| {
+        let field = (length > 0).then(|| WIPOffset::new(builder.push(length).value()));
+        build(builder, field)
+    };
+    with_built(&FRAME_BUILDER, build, |table| put_frame_of_parts(out, kind, 0, [table, bytes]));
 }
 
 /// Appends a frame whose body is `message`'s table.

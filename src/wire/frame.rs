@@ -66,10 +66,16 @@ pub const STALE_BACKUP: &[u8] = &[1];
 /// Appends a frame whose body is `body` as it stands.
 #[inline]
 pub fn put_frame(out: &mut Vec<u8>, kind: Kind, id: u64, body: &[u8]) {
-    let length = u32::try_from(body.len()).expect("a body is under 2 GiB");
-    out.reserve(HEADER_BYTES + body.len());
+    put_frame_of_parts(out, kind, id, [body]);
+}
+
+#[inline]
+pub(super) fn put_frame_of_parts<const N: usize>(out: &mut Vec<u8>, kind: Kind, id: u64, parts: [&[u8]; N]) {
+    let body_bytes: usize = parts.iter().map(|part| part.len()).sum();
+    let length = u32::try_from(body_bytes).expect("a body is under 2 GiB");
+    out.reserve(HEADER_BYTES + body_bytes);
     out.extend_from_slice(&(u128::from(length) | u128::from(kind.0) << 32 | u128::from(id) << 64).to_le_bytes());
-    out.extend_from_slice(body);
+    parts.iter().for_each(|part| out.extend_from_slice(part));
 }
 
 /// Appends the frame at `earlier` in `out` again, under another id.

@@ -1,7 +1,7 @@
 //! The answers to calls that came in batches, in columns.
 
 use super::batch::{CALL_BYTES_MAX, ensure, total};
-use super::codec::{encode_bytes, put_built};
+use super::codec::put_built_before;
 use super::schema::{self, BatchResult};
 use super::{Frame, Kind};
 use crate::api::*;
@@ -61,11 +61,11 @@ impl ResultsWriter {
         if self.ids.is_empty() {
             return;
         }
-        put_built(out, Kind::RESULTS, 0, |builder| {
+        put_built_before(out, Kind::RESULTS, &self.values, |builder, values| {
             let header = self.header.into();
             let args = schema::ResultsArgs {
                 header: Some(&header),
-                values: encode_bytes(builder, &self.values),
+                values,
                 ids: Some(builder.create_vector(&self.ids)),
                 results: Some(builder.create_vector(&self.results)),
                 revisions: Some(builder.create_vector(&self.revisions)),

@@ -45,6 +45,9 @@ pub(super) struct JobKey(usize);
 pub(super) struct Dispatcher {
     config: Config,
     now: Instant,
+    /// The calls made since the last tick, and when they are taken to have started: a grain after the first.
+    burst: Vec<JobKey>,
+    burst_start: Instant,
     jobs: Slab<Job>,
     /// The attempts that are ready to be sent. One that its job no longer names is void, here and in `delayed`.
     queued: VecDeque<u64>,
@@ -79,6 +82,8 @@ impl Dispatcher {
             login: Login::new(config.credentials.is_some()),
             config,
             now,
+            burst: Vec::new(),
+            burst_start: now,
             jobs: Slab::new(),
             queued: VecDeque::new(),
             delayed: Vec::new(),
@@ -101,32 +106,42 @@ impl Dispatcher {
         self.revision
     }
 
+    /// Reading the `clock` takes a tenth of a call's time, so only the first call after a tick does.
     #[inline]
-    pub fn call(&mut self, now: Instant, request: Request, timeout: Duration) -> JobKey {
+    pub fn call(&mut self, clock: impl FnOnce() -> Instant, request: Request, timeout: Duration) -> JobKey {
+        if self.burst.is_empty() {
+            self.now = clock();
+            self.burst_start = self.now + DEADLINE_GRAIN;
+        }
         let work = Work::call(request, self.config.exactly_once.then_some(&mut self.session), self.revision);
-        self.start(now, work, timeout)
+        let key = self.start(self.burst_start, work, timeout);
+        if !self.stopped {
+            self.burst.push(key);
+        }
+        key
     }
 
     /// `timeout` bounds the wait for the first item, and for a range or a backup each wait for a connection.
     pub fn open(&mut self, now: Instant, source: Source, timeout: Duration) -> JobKey {
+        self.now = now;
         self.start(now, Work::Stream(Box::new(stream::Stream::new(source))), timeout)
     }
 
     /// A call that is never sent, and so fails when `duration` is over.
     pub fn sleep(&mut self, now: Instant, duration: Duration) -> JobKey {
+        self.now = now;
         self.start(now, Work::Timer, duration)
     }
 
     #[inline]
-    fn start(&mut self, now: Instant, work: Work, timeout: Duration) -> JobKey {
-        self.now = now;
+    fn start(&mut self, started: Instant, work: Work, timeout: Duration) -> JobKey {
         let is_sent = !matches!(work, Work::Timer);
-        let key = self.insert(work, timeout);
+        let key = self.insert(started, work, timeout);
         if self.stopped {
             self.give_up(key, Cause::Stopped);
         } else if is_sent {
             let id = self.next_attempt(key);
-            if !self.queued.is_empty() || self.login.is_due(now) || !self.send(id) {
+            if !self.queued.is_empty() || self.login.is_due(self.now) || !self.send(id) {
                 self.queued.push_back(id);
                 self.dispatch();
             }
@@ -135,10 +150,10 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn insert(&mut self, work: Work, timeout: Duration) -> JobKey {
-        let timeout = timeout.min(TIMEOUT_MAX);
-        self.deadline_at = sooner(self.deadline_at, self.now + timeout);
-        JobKey(self.jobs.insert(Job::new(work, self.now, timeout)))
+    fn insert(&mut self, started: Instant, work: Work, timeout: Duration) -> JobKey {
+        let job = Job::new(work, started, timeout.min(TIMEOUT_MAX));
+        self.deadline_at = job.deadline.and_then(|deadline| sooner(self.deadline_at, deadline));
+        JobKey(self.jobs.insert(job))
     }
 
     /// Once this is ready, the key is released.
@@ -178,6 +193,7 @@ impl Dispatcher {
 
     pub fn handle_tick(&mut self, now: Instant) {
         self.now = now;
+        self.end_burst();
         if self.deadline_at.take_if(|at| *at <= now).is_some() {
             self.expire();
         }
@@ -186,6 +202,15 @@ impl Dispatcher {
         }
         self.check_connections();
         self.dispatch();
+    }
+
+    /// If it has lasted longer than was assumed, its calls start now: none may have less than its timeout.
+    fn end_burst(&mut self) {
+        for key in self.burst.drain(..).take_while(|_| self.burst_start < self.now) {
+            if let Some(job) = self.jobs.get_mut(key.0).filter(|job| job.started == self.burst_start) {
+                (job.started, job.deadline) = (self.now, job.deadline.map(|_| self.now + job.timeout));
+            }
+        }
     }
 
     fn expire(&mut self) {

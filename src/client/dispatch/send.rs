@@ -104,7 +104,7 @@ impl Dispatcher {
                 AuthRequest::Authenticate { user: credentials.user, password: Password::Plain(credentials.password) };
             // It serves every job, so it must outlast the most patient.
             let timeout = self.jobs.iter().map(|(_, job)| job.timeout).fold(self.config.timeout, Ord::max);
-            let key = self.insert(Work::Call { request: Request::Auth(login), numbered: None }, timeout);
+            let key = self.insert(self.now, Work::Call { request: Request::Auth(login), numbered: None }, timeout);
             self.login.job = Some(key);
             self.login.ready = Some(self.next_attempt(key));
         }

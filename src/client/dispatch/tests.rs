@@ -153,7 +153,7 @@ impl World {
     }
 
     fn call(&mut self, request: Request) -> JobKey {
-        let key = self.dispatcher.call(self.now, request, TIMEOUT);
+        let key = self.dispatcher.call(|| self.now, request, TIMEOUT);
         self.run(3);
         key
     }
@@ -297,6 +297,20 @@ fn a_deadline_says_whether_the_write_was_sent() {
         world.outcome(unsent),
         Some(Err(Error::NotApplied(Cause::Connection("cannot reach 10.0.0.1:1: refused".into()))))
     );
+}
+
+#[test]
+fn a_call_has_its_whole_timeout_though_its_thread_was_busy_since_the_call_before() {
+    for busy in [Duration::from_millis(4), 2 * TIMEOUT] {
+        let mut world = World::settled(&[B], |_| {});
+        world.dispatcher.call(|| world.now, put(), TIMEOUT);
+        world.now += busy;
+        let key = world.dispatcher.call(|| world.now, put(), TIMEOUT);
+        world.run(4999);
+        assert_eq!(world.outcome(key), None);
+        world.run(20);
+        assert_eq!(world.outcome(key), Some(Err(Error::OutcomeUnknown(Cause::Deadline))));
+    }
 }
 
 #[test]

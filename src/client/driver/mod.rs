@@ -32,8 +32,8 @@ use crate::wire::{WriteBuffer, poll_read_with};
 /// After this many reads in a row the driver lets other tasks take what it has read.
 const READS_PER_TURN_MAX: usize = 4;
 /// The driver's next turn comes after the callers that it wakes, and sends what they have started. Were it to wake
-/// thousands at once, the server would stand idle until the last had run. This many fill about one batch.
-const WAKES_PER_CONNECTION_AND_TURN_MAX: usize = 256;
+/// thousands at once, the server would stand idle until the last had run. This many fill about two batches.
+const WAKES_PER_CONNECTION_AND_TURN_MAX: usize = 512;
 
 /// What the driver needs from a runtime.
 trait Runtime {
