@@ -41,6 +41,10 @@ struct Head {
 /// The count of references, the head and the length.
 const FIXED_BYTES: usize = 2 * size_of::<usize>() + size_of::<Head>();
 
+const SUCCESSOR_DISTANCE: usize = 4;
+/// The processor itself loads ahead within a longer copy.
+const SUCCESSOR_BYTES_MAX: usize = 1024;
+
 /// A key, its value and its [`Stamp`], in one shared allocation: the indexes, responses and events all hold the
 /// same one, so a read copies nothing until it is encoded.
 ///
@@ -91,6 +95,16 @@ impl KeyValue {
     #[inline]
     pub fn prefetch(&self, content_bytes: usize) {
         prefetch_bytes(self.0.heap_ptr(), FIXED_BYTES + size_of::<i64>() + content_bytes);
+    }
+
+    /// Starts loading the memory that a version of this size is likely to get a few allocations from now: an allocator
+    /// hands a page out in order. A new version's first count of references would otherwise wait for all its lines.
+    #[inline]
+    pub fn prefetch_successor(&self) {
+        let bytes = self.size_bytes() as usize;
+        if bytes <= SUCCESSOR_BYTES_MAX {
+            prefetch_bytes(self.0.heap_ptr().wrapping_byte_add(SUCCESSOR_DISTANCE * bytes), bytes);
+        }
     }
 
     #[inline]

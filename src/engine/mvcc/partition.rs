@@ -106,6 +106,7 @@ pub(super) struct Ledger {
 impl Ledger {
     fn record(&mut self, kv: &KeyValue, replaced: Option<KeyValue>, earlier: Place) -> Place {
         debug_assert!(self.history.last().is_none_or(|last| Order::of(&last.kv) < Order::of(kv)));
+        kv.prefetch_successor();
         self.version_bytes += kv.size_bytes();
         self.leases.replace(replaced.as_ref(), Some(kv));
         self.history.push(kv.clone(), replaced, earlier)
