@@ -3,13 +3,15 @@
 //! With huge pages, and freed memory kept for reuse, a busy node's resident set can be twice what it has allocated.
 //! The memory account leaves no room for that, so both end well before the limit is near.
 
+use std::time::{Duration, Instant};
+
 use libmimalloc_sys::{mi_collect, mi_option_set, mi_option_t};
 
 /// `mi_option_purge_delay`, which the bindings don't name.
 const PURGE_DELAY_OPTION: mi_option_t = 15;
-/// How long freed memory is kept before it goes back to the kernel. What one compaction frees, the next writes need,
-/// and at mimalloc's default of one second, faulting it in again takes a tenth of a busy server's time.
-const PURGE_DELAY_MILLIS: std::ffi::c_long = 30_000;
+/// How often freed memory goes back to the kernel. What one compaction frees, the writes up to the next need, and
+/// Kubernetes compacts every five minutes. Faulting it in again can take as long as the writes themselves.
+const PURGE_INTERVAL: Duration = Duration::from_secs(600);
 /// How much the resident set may grow between two looks at it.
 const GROWTH_BYTES_MAX: u64 = 512 << 20;
 
@@ -17,12 +19,13 @@ pub struct AllocatorPolicy {
     limit_bytes: u64,
     /// For the rest of the process's life.
     is_frugal: bool,
+    purged: Instant,
 }
 
 impl AllocatorPolicy {
     pub fn start(limit_bytes: u64) -> Self {
-        set_purge_delay(PURGE_DELAY_MILLIS);
-        let mut policy = Self { limit_bytes, is_frugal: false };
+        let mut policy = Self { limit_bytes, is_frugal: false, purged: Instant::now() };
+        policy.purge();
         policy.review();
         policy
     }
@@ -45,8 +48,16 @@ impl AllocatorPolicy {
             if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
                 tracing::warn!(%error, "can't turn huge pages off");
             }
-            set_purge_delay(0);
         }
+        if self.is_frugal || self.purged.elapsed() >= PURGE_INTERVAL {
+            self.purge();
+        }
+    }
+
+    /// mimalloc's own timer is set never to run out. It would purge gigabytes on whichever executor next freed a page.
+    fn purge(&mut self) {
+        purge_and_set_delay(if self.is_frugal { Duration::ZERO } else { 2 * PURGE_INTERVAL });
+        self.purged = Instant::now();
     }
 }
 
@@ -57,11 +68,11 @@ fn is_scarce(resident_bytes: u64, limit_bytes: u64) -> bool {
 
 /// What is waiting out the former delay goes back first, since with no delay mimalloc never looks for any.
 #[expect(unsafe_code, reason = "the allocator has no safe way to set an option")]
-fn set_purge_delay(millis: std::ffi::c_long) {
+fn purge_and_set_delay(delay: Duration) {
     // SAFETY: the option exists, and is one aligned word. A thread that reads it meanwhile may act on either value.
     unsafe {
         mi_collect(true);
-        mi_option_set(PURGE_DELAY_OPTION, millis);
+        mi_option_set(PURGE_DELAY_OPTION, delay.as_millis() as std::ffi::c_long);
     }
 }
 
