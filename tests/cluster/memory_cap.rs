@@ -127,7 +127,7 @@ fn grpc_messages_that_are_huge_deep_or_wide_are_refused() {
     deep.reverse();
     // Each operation is an empty transaction. The narrower is the widest that is decoded whole.
     let wide = |op_count| [0x12, 2, 0x22, 0].repeat(op_count);
-    for message in [deep, wide(MIB / 2), wide(1 << 18)] {
+    for message in [deep, wide(MIB / 2), wide(1 << 15)] {
         let refusal = grpc_refusal(&node, framed(message.len(), &message));
         assert!(refusal.contains("too many operations"), "{refusal}");
     }

@@ -1,15 +1,15 @@
-"""What one request, as long as the limits allow, does to another client's reads."""
+"""What one request, as long as the limits allow, does to another client's reads and writes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from ..node import Node, encoded
-from ..row import MILLION_KEYS, NATIVE, Figure, Group, Row, flotilla
+from ..row import MILLION_KEYS, Figure, Group, Row, flotilla
 from ..tools import COMMAND_SECONDS_MAX
 from ..trial import Flags, Sample, Trial
 
-READER: Flags = {"workload": "get", "prefix": "/reader/", "keys": 1, "connections": 1, "rate": 1000, "no-fill": False}
+BYSTANDER: Flags = {"prefix": "/bystander/", "keys": 1, "connections": 1, "rate": 1000, "no-fill": False}
 STORE = {"key": encoded("/loadgen/"), "range_end": encoded("/loadgen0")}
 LEAST_VALUE = {**STORE, "sort_order": "ASCEND", "sort_target": "VALUE", "limit": 1}
 PUT = {"request_put": {"key": encoded("/written")}}
@@ -22,6 +22,15 @@ Request = Mapping[str, object]
 def _nested(op: Callable[[int], Request], count: int) -> list[Request]:
     """`count` transactions of 64 operations. Each level's count adds to the one above it, up to the limit."""
     return [{"request_txn": {"success": [op(64 * outer + inner) for inner in range(64)]}} for outer in range(count)]
+
+
+def _densely_nested(depth: int = 3, first: int = 0) -> list[Request]:
+    """Puts in `depth` levels, which together are just within the limit on a request's operations."""
+    width = 31
+    numbers = range(first * width, (first + 1) * width)
+    if depth == 1:
+        return [{"request_put": {"key": encoded(f"{number:x}")}} for number in numbers]
+    return [{"request_txn": {"success": _densely_nested(depth - 1, number)}} for number in numbers]
 
 
 def _put(number: int, size: int = 0, lease: int = 0) -> Request:
@@ -44,14 +53,14 @@ def _beside(path: str, request: Request, trial: Trial) -> Sample:
             while response.read(1 << 20):
                 pass
 
-    reader = replace(trial, targets=trial.cluster.followers()[:1] or [primary])
-    return reader.but({**READER, "stay": True}).load_during(ask)
+    bystander = replace(trial, targets=trial.cluster.followers()[:1] or [primary])
+    return bystander.but({**BYSTANDER, "stay": True}).load_during(ask)
 
 
 def _row(name: str, title: str, path: str, request: Request, flags: Flags | None = None, nodes: int = 1) -> Row:
     measure, spoils = partial(_beside, path, request), "delete" in name or path.startswith("lease/")
-    figures = [Figure(title, "max_us", baseline=NATIVE)]
-    return Row(f"beside-{name}", figures, [flotilla(NATIVE, nodes)], flags or {}, measure, filled=True, spoils=spoils)
+    sides = [flotilla(workload, nodes, flags={"workload": workload}) for workload in ("get", "put")]
+    return Row(f"beside-{name}", [Figure(title, "max_us")], sides, flags or {}, measure, filled=True, spoils=spoils)
 
 
 LONG_REQUESTS = Group(
@@ -78,6 +87,7 @@ LONG_REQUESTS = Group(
             {"success": [PUT], "failure": _nested(lambda _: {"request_delete_range": STORE}, 64)},
         ),
         _row("puts", "4,096 puts in 1.4 MB", "kv/txn", {"success": _nested(partial(_put, size=320), 64)}),
+        _row("nested", "29,791 puts in nested transactions", "kv/txn", {"success": _densely_nested()}),
         _row("returned-delete", "a delete that returns 100,000 keys", "kv/deleterange", {**STORE, "prev_kv": True}),
         _row("lease-keys", "a list of a lease's 100,000 keys", "lease/timetolive", {"ID": LEASE, "keys": True}),
         _row("revoke", "a revoke of that lease", "lease/revoke", {"ID": LEASE}),

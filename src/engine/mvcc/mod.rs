@@ -61,7 +61,7 @@ pub use sorted::WARMED_KEYS;
 pub use stepped::{Draft, Evaluation, LeasedKeys, Partitions, Recheck, Restamping, SpanSet, needs_steps, oldest_read};
 #[cfg(any(test, fuzzing))]
 pub use validate::validate;
-pub use validate::{begin_validation, validate_expiring};
+pub use validate::{begin_validation, txn_parts_max, validate_expiring};
 pub use versions::Versions;
 
 use crate::api::Revision;

@@ -11,6 +11,12 @@ const PAIRED_OPS_MAX: usize = 8;
 /// The check for overlaps may take this many keys' worth as the request arrives.
 const OVERLAP_KEYS_AT_ONCE: usize = 1024;
 
+/// How many compares and operations a request may have, nested ones included. Decoding, numbering and logging each go
+/// through them all in one step. At the default limit, every transaction of two levels has fewer.
+pub const fn txn_parts_max(txn_ops_max: usize) -> usize {
+    txn_ops_max.saturating_mul(256)
+}
+
 /// Returns what is left to check of a transaction that is too long to check at once.
 #[inline]
 pub fn begin_validation(op: &Op, txn_ops_max: usize) -> Result<Option<OverlapCheck>, Error> {
@@ -60,7 +66,12 @@ fn is_plainly_disjoint(branch: &[Op]) -> bool {
     }
 }
 
+#[inline]
 fn check_fields(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
+    check_part(op, txn_ops_max, &mut txn_parts_max(txn_ops_max))
+}
+
+fn check_part(op: &Op, txn_ops_max: usize, parts_left: &mut usize) -> Result<(), Error> {
     match op {
         Op::Range(range) => check_key(&range.span.key),
         Op::Put(put) => check_put(put),
@@ -69,8 +80,10 @@ fn check_fields(op: &Op, txn_ops_max: usize) -> Result<(), Error> {
         Op::Txn(Txn { compare, success, failure }) => {
             let longest = compare.len().max(success.len()).max(failure.len());
             let left = txn_ops_max.checked_sub(longest).ok_or(Error::TooManyOps)?;
+            *parts_left =
+                parts_left.checked_sub(compare.len() + success.len() + failure.len()).ok_or(Error::TooManyOps)?;
             compare.iter().try_for_each(|compare| check_key(&compare.span.key))?;
-            success.iter().chain(failure).try_for_each(|op| check_fields(op, left))
+            success.iter().chain(failure).try_for_each(|op| check_part(op, left, parts_left))
         }
     }
 }
@@ -88,4 +101,23 @@ fn check_put(put: &Put) -> Result<(), Error> {
         return Err(Error::LeaseProvided);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{Compare, Range, Span};
+
+    fn full(width: usize, op: &Op) -> Op {
+        let (compare, ops) = (vec![Compare::missing("a"); width], vec![op.clone(); width]);
+        Op::Txn(Txn { compare, success: ops.clone(), failure: ops })
+    }
+
+    #[test]
+    fn any_two_levels_fit_and_a_third_can_be_too_much_unless_the_limit_is_raised() {
+        let get = Range::new(Span::key("a")).into();
+        assert_eq!(check_fields(&full(64, &full(64, &get)), 128), Ok(()));
+        let three_levels = full(16, &full(16, &full(16, &get)));
+        assert_eq!([128, 256].map(|ops_max| check_fields(&three_levels, ops_max)), [Err(Error::TooManyOps), Ok(())]);
+    }
 }

@@ -69,14 +69,14 @@ pub(in crate::protocol) fn example_message(
 pub(in crate::protocol) fn check_translations(message: &Bytes) {
     for method in METHODS {
         if let Handler::Direct(translation) = method.handler
-            && let Err(status) = (translation.parse)(message.clone())
+            && let Err(status) = (translation.parse)(message.clone(), usize::MAX)
         {
             // As in etcd, what is not protobuf is an internal error.
             assert!(matches!(status.code, Code::Internal | Code::InvalidArgument), "{}: {status:?}", method.name);
         }
     }
     let Ok(expected) = proto::TxnRequest::decode(message.clone()) else { return };
-    match kv::txn(expected.encode_to_vec().into()) {
+    match kv::txn(expected.encode_to_vec().into(), usize::MAX) {
         Ok(Request::Kv(op)) => assert!(is_same(&op, &request_op::Request::RequestTxn(expected))),
         other => assert_eq!(other.unwrap_err().code, Code::InvalidArgument),
     }

@@ -25,14 +25,15 @@ use crate::serve::{Encoder, Pipeline, Service, Shared};
 /// A method that is exactly one request to the store.
 #[derive(Clone, Copy)]
 pub struct Translation {
-    pub parse: fn(Bytes) -> Result<Request, Status>,
+    /// It is also given the limit on a transaction's operations.
+    pub parse: fn(Bytes, usize) -> Result<Request, Status>,
     pub encode: fn(Answer<'_>) -> Result<Chunk, Status>,
 }
 
 impl Translation {
     pub fn decode(self, service: &Service, message: Bytes) -> Result<Request, Status> {
         let is_large = message.len() > service.limits().request_bytes_max;
-        let request = (self.parse)(message)?;
+        let request = (self.parse)(message, service.node().settings().txn_ops_max)?;
         let suits_a_learner =
             matches!(&request, Request::Status | Request::Kv(Op::Range(Range { serializable: true, .. })));
         if !suits_a_learner && service.is_learner() {
@@ -81,7 +82,10 @@ macro_rules! methods {
             handler: methods!(@$kind $($function),+),
         },)*)*]
     };
-    (@direct $decode:path, $encode:path) => { Handler::Direct(Translation { parse: $decode, encode: $encode }) };
+    (@direct $decode:path, $encode:path) => {
+        Handler::Direct(Translation { parse: |message, _| $decode(message), encode: $encode })
+    };
+    (@direct_limited $decode:path, $encode:path) => { Handler::Direct(Translation { parse: $decode, encode: $encode }) };
     (@unary $run:path) => { Handler::Unary(|session, message| $run(session, message).boxed_local()) };
     (@server_stream $open:path) => { Handler::ServerStream($open) };
     (@bidi_stream $open:path) => { Handler::BidiStream($open) };
@@ -93,7 +97,7 @@ pub static METHODS: &[Method] = methods! {
         Range ["kv/range"] => direct(kv::range, kv::result);
         RangeStream [] => server_stream(kv::range_stream);
         DeleteRange ["kv/deleterange"] => direct(kv::delete, kv::result);
-        Txn ["kv/txn"] => direct(kv::txn, kv::result);
+        Txn ["kv/txn"] => direct_limited(kv::txn, kv::result);
         Compact ["kv/compaction"] => direct(kv::compact, super::services::done);
     }
     "etcdserverpb.Watch" {

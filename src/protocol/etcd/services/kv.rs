@@ -10,15 +10,12 @@ use crate::api::{
     Compare, CompareOperator, CompareTarget, Delete, Error, LeaseId, Op, OpResult, Put, Range, RangeResult, Reply,
     Request, Response, Revision, SortOrder, SortTarget, Span, TXN_DEPTH_MAX, Txn,
 };
+use crate::engine::mvcc::txn_parts_max;
 use crate::protocol::etcd::call::Session;
 use crate::protocol::etcd::outbound::{Chunk, Replies};
 use crate::protocol::etcd::proto;
 use crate::protocol::etcd::status::{Code, Status};
 
-/// A compare or an operation takes far more memory than its encoding. A request may have this many, nested ones
-/// included, or more if they average as many bytes as a put of a two-byte key.
-const TXN_PARTS_MAX: usize = 1 << 18;
-const TXN_PART_BYTES_MIN: usize = 8;
 const FIRST_PIECE_KEYS: usize = 10;
 
 pub fn put(message: Bytes) -> Result<Request, Status> {
@@ -33,9 +30,9 @@ pub fn delete(message: Bytes) -> Result<Request, Status> {
     Ok(Request::Kv(delete_op(Message::decode(message)?)))
 }
 
-pub fn txn(message: Bytes) -> Result<Request, Status> {
-    let mut parts_left = TXN_PARTS_MAX.max(message.len() / TXN_PART_BYTES_MIN);
-    Ok(Request::Kv(txn_op(message, 1, &mut parts_left)?))
+/// A compare or an operation takes far more time and memory than its encoding, so too many are refused undecoded.
+pub fn txn(message: Bytes, txn_ops_max: usize) -> Result<Request, Status> {
+    Ok(Request::Kv(txn_op(message, 1, &mut txn_parts_max(txn_ops_max))?))
 }
 
 pub fn compact(message: Bytes) -> Result<Request, Status> {

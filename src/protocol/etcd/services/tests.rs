@@ -63,15 +63,23 @@ fn nested(depth: usize) -> proto::TxnRequest {
 
 #[test]
 fn transactions_nest_to_the_limit_and_no_further() {
-    let decode = |depth| kv::txn(nested(depth).encode_to_vec().into());
+    let decode = |depth| kv::txn(nested(depth).encode_to_vec().into(), 128);
     assert!(matches!(decode(TXN_DEPTH_MAX), Ok(Request::Kv(op)) if op.may_store()));
     assert_eq!(decode(TXN_DEPTH_MAX + 1), Err(Error::TooManyOps.into()));
 }
 
 #[test]
+fn a_transaction_with_too_many_parts_is_refused_before_they_are_decoded() {
+    // Each operation is one byte that is no protobuf.
+    let decode = |count| kv::txn(b"\x12\x01\xff".repeat(count).into(), 128).unwrap_err();
+    assert_ne!(decode(32_768), Error::TooManyOps.into());
+    assert_eq!(decode(32_769), Error::TooManyOps.into());
+}
+
+#[test]
 fn a_request_keeps_its_reservation_until_it_is_dropped() {
     let reservation = Arc::new(());
-    let request = kv::txn(charged(nested(2).encode_to_vec().into(), Arc::clone(&reservation))).unwrap();
+    let request = kv::txn(charged(nested(2).encode_to_vec().into(), Arc::clone(&reservation)), 128).unwrap();
     assert_eq!(Arc::strong_count(&reservation), 2);
     drop(request);
     assert_eq!(Arc::strong_count(&reservation), 1);
@@ -82,7 +90,7 @@ fn a_damaged_transaction_that_prost_refuses_is_refused() {
     let valid = nested(3).encode_to_vec();
     for seed in 0..2000 {
         let message = damaged(&mut Rng::with_seed(seed), &valid);
-        if kv::txn(message.clone()).is_ok() {
+        if kv::txn(message.clone(), 128).is_ok() {
             proto::TxnRequest::decode(message.clone()).unwrap_or_else(|error| panic!("{message:x}: {error}"));
         }
     }
@@ -92,5 +100,5 @@ fn a_damaged_transaction_that_prost_refuses_is_refused() {
 fn an_operation_that_is_a_transaction_and_a_put_is_refused() {
     // The transaction is one byte that is no protobuf.
     let message = b"\x12\x08\x22\x01\xff\x12\x03\x0a\x01k";
-    assert_eq!(kv::txn(message[..].into()), Err(Error::Malformed.into()));
+    assert_eq!(kv::txn(message[..].into(), 128), Err(Error::Malformed.into()));
 }
