@@ -329,6 +329,12 @@ fn a_leftover_force_flag_neither_stops_a_repair_nor_is_armed_by_it() {
     assert_ne!(node.id(), former);
     assert_eq!(value_at(node), b"kept");
 
+    // As a crash leaves it, between setting the store aside and making the next.
+    node.kill();
+    fs::rename(node.data_dir().join("store"), node.data_dir().join("store.aside-2")).unwrap();
+    node.start();
+    wait_until_rebuilt(node);
+
     cluster.nodes.iter_mut().for_each(Node::kill);
     cluster[2].start();
     cluster[2].wait_for_log("--force-new-cluster is ignored");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::data_dir::{DataDir, MemberIdentity};
 use super::files::RealFiles;
-use super::sealed;
+use super::{sealed, set_aside};
 use crate::api::{ClusterId, Member};
 use crate::config::{Founding, urls};
 use crate::engine::node::{self, Salvage};
@@ -27,9 +27,10 @@ struct Forcing {
     is_complete: bool,
 }
 
-/// True if the member in `store` ignores the flag.
+/// True if the member in `store` ignores the flag, or did until a rebuild that was cut short set its store aside.
 pub(in crate::runtime) fn is_ruled_out(store: &Path) -> bool {
-    sealed::read::<Forcing>(&store.join(FORCED)).is_ok_and(|forcing| forcing.is_complete)
+    let says_so = |store: &Path| sealed::read::<Forcing>(&store.join(FORCED)).is_ok_and(|forcing| forcing.is_complete);
+    if store.exists() { says_so(store) } else { set_aside::former(store).any(|former| says_so(&former)) }
 }
 
 /// Has the member in `store` ignore the flag until it has started without it.

@@ -89,7 +89,7 @@ pub fn count(store: &Path) -> usize {
     former(store).count()
 }
 
-fn former(store: &Path) -> impl Iterator<Item = PathBuf> {
+pub(super) fn former(store: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = store.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
     let is_aside = |path: &PathBuf| {
         path.file_stem() == store.file_name()

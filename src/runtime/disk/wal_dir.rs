@@ -46,8 +46,11 @@ impl WalDir {
                 let noted = fs::read(store.with_file_name(MOUNT_POINT));
                 noted.is_ok_and(|noted| mount_point(&target).is_ok_and(|it| it.as_os_str().as_bytes() == noted))
             };
+            // A rebuild that was cut short may have set the store aside, and yet left the link.
             ensure!(
-                target.exists() || wanted.as_ref().is_some_and(|it| it.join(STORE) == target) && is_replaced(),
+                target.exists()
+                    || set_aside::count(&target) > 0
+                    || wanted.as_ref().is_some_and(|it| it.join(STORE) == target) && is_replaced(),
                 "{}",
                 missing(&store)
             );
@@ -210,6 +213,16 @@ mod tests {
             assert_eq!(checked.orphan().map(|orphan| set_orphan_aside(orphan, &store).unwrap()).is_some(), is_first);
             assert_eq!((set_aside::count(&store), store.is_symlink()), (1, false));
         }
+    }
+
+    #[test]
+    fn a_link_to_a_store_that_was_just_set_aside_is_a_loss_and_no_refusal() {
+        let [data_dir, disk] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (store, wal) = (data_dir.path().join("store"), disk.path().join("wal"));
+        fs::create_dir(&store).unwrap();
+        WalDir::check(store.clone(), Some(&wal), |_| false).unwrap().settle().unwrap();
+        set_aside::set_aside_from(&wal.join(STORE), &store).unwrap();
+        assert!(WalDir::check(store.clone(), None, |_| false).is_ok() && loss(&store).is_some());
     }
 
     #[test]

@@ -57,7 +57,7 @@ pub(super) fn establish(
         return directory.settle_forcing(identity, config.force_new_cluster, founding, door.tls());
     } else {
         ensure!(
-            !config.force_new_cluster,
+            !is_forcing(config.force_new_cluster, &store),
             "--force-new-cluster needs a member's data, and {:?} has none",
             config.data_dir
         );
