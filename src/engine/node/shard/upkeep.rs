@@ -5,7 +5,7 @@ use crate::api::Revision;
 use crate::engine::node::image::ImageWriter;
 use crate::engine::node::mail::Outbox;
 use crate::engine::order::PositionCell;
-use crate::engine::types::{EntryId, LogIndex, Moment, Position, Seq};
+use crate::engine::types::{EntryId, LogIndex, Moment, Position, Seq, ShardId};
 
 /// A follower's shard holds at most this many times its share of log for the node to expose.
 const UNEXPOSED_LOG_SHARES_MAX: usize = 4;
@@ -88,7 +88,8 @@ impl Shard {
             return false;
         }
         let bytes_min = self.node.settings.limits.checkpoint_log_bytes_min;
-        let size_bytes = self.node.gauges(self.id).size_bytes.get() + self.node.leases_size_bytes();
+        let leases_bytes = if self.id == ShardId::META { self.node.leases_size_bytes() } else { 0 };
+        let size_bytes = self.node.gauges(self.id).size_bytes.get() + leases_bytes;
         let threshold = self.storage.checkpoint_bytes().min(2 * size_bytes).max(bytes_min);
         // History that is about to go would only be written for nothing, but it can't put a checkpoint off for ever.
         let threshold = if self.upkeep.discard_mark.is_some() { 2 * threshold } else { threshold };
