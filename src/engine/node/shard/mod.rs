@@ -124,7 +124,8 @@ impl Shard {
     pub(super) fn handle_snapshot(&mut self, now: Moment, from: MemberId, part: SnapshotPart, out: &mut Outbox) {
         match part {
             SnapshotPart::Chunk { term, transfer, number, data } => {
-                if number == 0 && term == self.raft.term() && self.raft.leader() == Some(from) {
+                // Only a term's leader sends a snapshot. A member that has just asked for pre-votes has forgotten it.
+                if number == 0 && term == self.raft.term() && self.raft.leader().is_none_or(|leader| leader == from) {
                     self.begin_incoming(now, from, transfer);
                 }
                 self.receive_chunk(from, transfer, number, data, out);
