@@ -90,13 +90,14 @@ impl Progress {
         self.is_probe_due = true;
     }
 
-    /// False if the follower needs no heartbeat now: its acknowledgements say as much, and leave more of a narrow link
-    /// to the data. Heartbeats resume early enough that the quorum timeout still covers a long round trip.
+    /// False if the follower needs no heartbeat now: it has been acknowledging and has more to, which says as much and
+    /// leaves more of a narrow link to the data.
     pub fn handle_heartbeat_due(&mut self, now: Moment, round: RoundId, config: &Config) -> bool {
+        let is_awaited = self.matched < self.sent;
         let is_advancing =
             self.flow == Flow::Replicate && self.advanced_at.is_some_and(|at| now - at < config.quorum_timeout / 4);
-        self.is_probe_due |= !is_advancing && self.matched < self.sent || self.flow == Flow::Probe;
-        !is_advancing || self.round < round
+        self.is_probe_due |= is_awaited && !is_advancing || self.flow == Flow::Probe;
+        !(is_awaited && is_advancing) || self.round < round
     }
 
     pub fn handle_heartbeat_reply(&mut self, last: LogIndex, round: RoundId) {

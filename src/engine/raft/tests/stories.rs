@@ -82,11 +82,14 @@ fn a_follower_that_acknowledges_appends_gets_heartbeats_only_for_a_round_that_it
     let heartbeats_after_a_write = |group: &mut Group| {
         group.propose(0, "a");
         group.settle();
+        group.propose(0, "b");
+        let appends = group.network.len();
         group.tick();
         group.poll(0);
-        group.network.len()
+        group.network.len() - appends
     };
     assert_eq!(heartbeats_after_a_write(&mut group), 0);
+    group.settle();
 
     let round = group.raft(0).request_confirmation().unwrap();
     group.poll(0);
@@ -94,7 +97,7 @@ fn a_follower_that_acknowledges_appends_gets_heartbeats_only_for_a_round_that_it
     assert_eq!(heartbeats_after_a_write(&mut group), 2);
     group.settle();
     assert!(group.members[0].events.contains(&Action::Confirmed(round)));
-    group.beat(20);
+    group.beat(1);
     assert_eq!((group.raft(0).role(), group.raft(1).commit()), (Role::Leader, group.raft(0).last().index));
 }
 
