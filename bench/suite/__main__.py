@@ -55,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         help="for etcd with 1M keys or more (default --runs)",
     )
     add("--soak-duration", type=positive, default=600.0, metavar="SECONDS", help="(default 600)")
-    add("--load-cores", metavar="CORE,...", help="the load generator's cores (default: the upper half)")
+    add("--load-cores", metavar="CORE,...", help="the load generator's cores (default: its own choice)")
     add("--bin-dir", type=path, metavar="DIR", help="use the flotilla and flotilla-loadgen here, and build neither")
     add("--etcd", type=path, metavar="FILE", help="use this etcd")
     add("--valkey", type=path, metavar="FILE", help="use this valkey-server")

@@ -17,13 +17,12 @@ def _variants(name: str, title: str, sides: Sequence[Side], flags: Flags | None 
 
 
 SHARD_SIDES = [flotilla(f"{count} shard{'s' * (count > 1)}", 1, f"--shards={count}") for count in (1, 2, 4, 16)]
-TWO_LOAD_THREADS = flotilla("1 shard, 2 load threads", 1, "--shards=1", "--cores=0,1", flags={"cores": "0,1"})
 CORE_SIDES = [flotilla("1 core", 1, "--shards=2", "--cores=0"), flotilla("2 cores", 1, "--shards=2", "--cores=0,1")]
 
 SHARDING = Group(
     "sharding",
     [
-        _variants("shards-put", "put, 4,096 in flight", [*SHARD_SIDES, TWO_LOAD_THREADS], DEEP_PIPELINE),
+        _variants("shards-put", "put, 4,096 in flight", SHARD_SIDES, DEEP_PIPELINE),
         _variants("shards-txn", "transactions over 4 keys", SHARD_SIDES, flags={"workload": "txn"}),
         _variants("cores", "put, 2 shards, 4,096 in flight", CORE_SIDES, DEEP_PIPELINE),
     ],

@@ -8,6 +8,7 @@ from ..row import (
     Figure,
     Group,
     Row,
+    flotilla,
     three_sides,
 )
 from ..trial import Flags
@@ -17,9 +18,19 @@ ONE_CLIENT: Flags = {"connections": 1, "in-flight": 1}
 DEEP_GETS: Flags = {"workload": "get", **DEEP_PIPELINE}
 
 
-def _beside_valkey(name: str, title: str, flags: Flags, *flotilla_flags: str) -> Row:
+def _beside_valkey(name: str, title: str, flags: Flags) -> Row:
     figures = [Figure(title), Figure(title, baseline=VALKEY)]
-    return Row(name, figures, [*three_sides(1, *flotilla_flags), VALKEY_SIDE], flags, filled="workload" in flags)
+    return Row(name, figures, [*three_sides(), VALKEY_SIDE], flags, filled="workload" in flags)
+
+
+def _sharded_puts() -> Row:
+    """Two shards have a load thread on each core, so one shard is tried with that too."""
+    etcd, two_shards, _ = three_sides(1, "--shards=2")
+    one_shard = flotilla("1 shard", 1, "--shards=1")
+    two_threads = flotilla("1 shard, 2 load threads", 1, "--shards=1", flags={"cores": "0,1"})
+    baselines = [etcd, VALKEY_SIDE, one_shard, two_threads]
+    figures = [Figure("put, 1 node, 2 shards, 4,096 in flight", baseline=side.label) for side in baselines]
+    return Row("put-1-sharded", figures, [two_shards, *baselines], DEEP_PIPELINE, runs=5)
 
 
 HEADLINE = Group(
@@ -41,7 +52,7 @@ HEADLINE = Group(
             ONE_CLIENT,
         ),
         tail(3),
-        _beside_valkey("put-1-sharded", "put, 1 node, 2 shards, 4,096 in flight", DEEP_PIPELINE, "--shards=2"),
+        _sharded_puts(),
         _beside_valkey("put-1-deep", "put, 1 node, 4,096 in flight", DEEP_PIPELINE),
         _beside_valkey("put-1", "put, 1 node", {}),
         _beside_valkey("get-1", "get, 1 node, 4,096 in flight", DEEP_GETS),

@@ -94,7 +94,7 @@ LONG_REQUESTS = Group(
         _row("sort", "a range that sorts 1M keys by value", "kv/range", LEAST_VALUE, MILLION_KEYS),
         _row("hash", "a hash of 1M keys", "maintenance/hashkv", {}, MILLION_KEYS),
         _row("delete", "a delete of 1M keys", "kv/deleterange", STORE, MILLION_KEYS),
-        _row("delete-3", "the same on 3 nodes, read from a follower", "kv/deleterange", STORE, MILLION_KEYS, 3),
+        _row("delete-3", "the same on 3 nodes, asking a follower", "kv/deleterange", STORE, MILLION_KEYS, 3),
     ],
     against_peers=False,
 )
