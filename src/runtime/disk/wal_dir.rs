@@ -47,13 +47,12 @@ impl WalDir {
                 noted.is_ok_and(|noted| mount_point(&target).is_ok_and(|it| it.as_os_str().as_bytes() == noted))
             };
             // A rebuild that was cut short may have set the store aside, and yet left the link.
-            ensure!(
-                target.exists()
-                    || set_aside::count(&target) > 0
-                    || wanted.as_ref().is_some_and(|it| it.join(STORE) == target) && is_replaced(),
-                "{}",
-                missing(&store)
-            );
+            let was_set_aside = || set_aside::count(&target) > 0;
+            let is_lost = || match &wanted {
+                Some(wanted) => wanted.join(STORE) == target && (is_replaced() || was_set_aside()),
+                None => was_set_aside(),
+            };
+            ensure!(target.exists() || is_lost(), "{}", missing(&store));
             if let Some(wanted) = wanted.as_ref().filter(|_| target.exists()) {
                 ensure!(
                     wanted.join(STORE).canonicalize().ok() == Some(target.canonicalize()?),
@@ -222,7 +221,12 @@ mod tests {
         fs::create_dir(&store).unwrap();
         WalDir::check(store.clone(), Some(&wal), |_| false).unwrap().settle().unwrap();
         set_aside::set_aside_from(&wal.join(STORE), &store).unwrap();
-        assert!(WalDir::check(store.clone(), None, |_| false).is_ok() && loss(&store).is_some());
+        for flag in [None, Some(&*wal)] {
+            assert!(WalDir::check(store.clone(), flag, |_| false).is_ok() && loss(&store).is_some());
+        }
+        // The flag names another place, so the store may have been moved there, and the link not corrected.
+        let moved = WalDir::check(store, Some(&disk.path().join("elsewhere")), |_| false);
+        assert!(moved.is_err_and(|error| error.to_string().contains("which is missing")));
     }
 
     #[test]

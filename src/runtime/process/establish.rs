@@ -63,6 +63,11 @@ pub(super) fn establish(
         );
         founding.check()?;
     }
+    if config.force_new_cluster {
+        tracing::warn!(
+            "--force-new-cluster is ignored, as left over from before this member lost its store: remove it"
+        );
+    }
     if let Some(orphan) = orphan {
         tracing::warn!(
             "the data directory is empty, so this member will be rebuilt from its peers. To serve the store in \
