@@ -23,6 +23,7 @@ SIDES_ON_VOLUMES = [replace(side, server=replace(side.server, own_volumes=True))
 
 SPINNERS_PER_CORE = 2
 SATURATING: Flags = {"in-flight": 8192}
+LARGE_PUTS: Flags = {"value-size": 400_000, "keys": 100, "in-flight": 40}
 
 
 def _wait_for_successor(survivor: Node) -> None:
@@ -113,9 +114,8 @@ FAILOVER = Group(
         _calm_row(
             "calm-neighbour", "under the same, beside a busy neighbour", SATURATING, _count_elections_beside_spinners
         ),
-        _calm_row(
-            "calm-large", "under 40 puts of 400 KB in flight", {"value-size": 400_000, "keys": 100, "in-flight": 40}
-        ),
+        # One run leaves gigabytes of history on each node, so the machine has room for one cluster at a time.
+        replace(_calm_row("calm-large", "under 40 puts of 400 KB in flight", LARGE_PUTS), spoils=True),
         Row(
             "disk-stall",
             [Figure("no writes after the primary's disk stalls", "stall_max_us")],

@@ -54,14 +54,21 @@ def _put_counting_bytes(trial: Trial) -> Sample:
     assert network is not None
     carried_before, first = network.carried_bytes, _revision(primary)
     sample = _put_at_primary(trial)
-    last = _revision(primary)
+    carried_by_the_end, last = network.carried_bytes, _revision(primary)
     wait_for("the puts to reach every member", lambda: all(_revision(node) >= last for node in trial.cluster.nodes))
     data_bytes = (last - first) * int(trial.flags["value-size"]) * (len(trial.cluster.nodes) - 1)
-    return sample | {"sent_percent": round(100 * (network.carried_bytes - carried_before) / data_bytes, 1)}
+    return sample | {
+        "sent_percent": round(100 * (network.carried_bytes - carried_before) / data_bytes, 1),
+        "late_percent": round(100 * (network.carried_bytes - carried_by_the_end) / data_bytes, 1),
+    }
 
 
 def _bandwidth_row(megabits: int) -> Row:
-    figures = [Figure(f"puts of 16 KiB, {megabits} Mbit between members"), Figure("sent, of the data", "sent_percent")]
+    figures = [
+        Figure(f"puts of 16 KiB, {megabits} Mbit between members"),
+        Figure("sent, of the data", "sent_percent"),
+        Figure("sent after the run, to a follower that fell behind", "late_percent"),
+    ]
     flags: Flags = {"value-size": 16 << 10, "keys": 1000, "in-flight": 32}
     sides = _sides(Link(0, megabits), SHARED_BY_SHARDS)
     return Row(f"bandwidth-{megabits}", figures, sides, flags, _put_counting_bytes)
