@@ -8,8 +8,9 @@ from ..trial import Sample, Trial
 from .wide import rate
 
 LARGE_VALUE_BYTES = 4 << 10
-FULL = "12 GiB in 3.1M keys"
+FULL = "10 GiB in 2.6M keys"
 FULL_QUOTA_BYTES = 16 << 30
+"""Room for the values as the allocator rounds them, and for the history of one run."""
 SOAK_POINTS = 300
 
 
@@ -33,7 +34,7 @@ FULL_STORE = Group(
     "full",
     [
         Row(
-            "12-gib",
+            "10-gib",
             [Figure("put", baseline="empty")],
             [
                 flotilla("empty", flags={"keys": 1}),
@@ -42,7 +43,7 @@ FULL_STORE = Group(
                     1,
                     f"--quota-backend-bytes={FULL_QUOTA_BYTES}",
                     flags={
-                        "keys": (12 << 30) // LARGE_VALUE_BYTES,
+                        "keys": (10 << 30) // LARGE_VALUE_BYTES,
                         "value-size": LARGE_VALUE_BYTES,
                         "size-limit": FULL_QUOTA_BYTES,
                     },
