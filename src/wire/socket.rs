@@ -36,6 +36,15 @@ pub struct WriteBuffer {
     bytes: Vec<u8>,
     written: usize,
     needs_flush: bool,
+    /// The socket has been full since the buffer was last empty.
+    has_waited: bool,
+}
+
+fn keep_spare(mut spare: Vec<u8>) {
+    if (1..=SPARE_BYTES_MAX).contains(&spare.capacity()) {
+        spare.clear();
+        SPARES.with_borrow_mut(|spares| spares.extend((spares.len() < SPARES_MAX).then_some(spare)));
+    }
 }
 
 impl WriteBuffer {
@@ -61,21 +70,82 @@ impl WriteBuffer {
     ) -> Poll<io::Result<()>> {
         while self.written < self.bytes.len() {
             self.needs_flush = true;
-            match ready!(Pin::new(&mut *socket).poll_write(context, &self.bytes[self.written..]))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                length => self.written += length,
+            match Pin::new(&mut *socket).poll_write(context, &self.bytes[self.written..])? {
+                Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                Poll::Ready(length) => self.written += length,
+                Poll::Pending => {
+                    self.give_back_room();
+                    return Poll::Pending;
+                }
             }
         }
-        self.written = 0;
-        let mut spare = std::mem::take(&mut self.bytes);
-        if (1..=SPARE_BYTES_MAX).contains(&spare.capacity()) {
-            spare.clear();
-            SPARES.with_borrow_mut(|spares| spares.extend((spares.len() < SPARES_MAX).then_some(spare)));
-        }
+        (self.written, self.has_waited) = (0, false);
+        keep_spare(std::mem::take(&mut self.bytes));
         if self.needs_flush {
             ready!(Pin::new(socket).poll_flush(context))?;
             self.needs_flush = false;
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// The wait may be long, and thousands of connections may wait. Only the first copies, so that one which is given a
+    /// little at a time costs no more than its bytes.
+    #[cold]
+    fn give_back_room(&mut self) {
+        if !std::mem::replace(&mut self.has_waited, true) && self.bytes.capacity() <= SPARE_BYTES_MAX {
+            let exact = self.bytes.to_vec();
+            keep_spare(std::mem::replace(&mut self.bytes, exact));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    /// Takes no more than it has room for.
+    #[derive(Default)]
+    struct Narrow {
+        taken: Vec<u8>,
+        room_bytes: usize,
+    }
+
+    impl AsyncWrite for Narrow {
+        fn poll_write(mut self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+            let length = bytes.len().min(self.room_bytes);
+            self.room_bytes -= length;
+            self.taken.extend(&bytes[..length]);
+            if length == 0 { Poll::Pending } else { Poll::Ready(Ok(length)) }
+        }
+
+        fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Poll::Ready(Ok(()))
+        }
+
+        fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Poll::Ready(Ok(()))
+        }
+    }
+
+    #[test]
+    fn a_buffer_that_waits_for_its_socket_holds_only_its_bytes_and_loses_none() {
+        let (mut outbox, mut socket, mut sent) = (WriteBuffer::default(), Narrow::default(), Vec::new());
+        let context = &mut Context::from_waker(Waker::noop());
+        for _ in 0..2 {
+            for reply in (0..9).map(|number| [number; 15_000]) {
+                outbox.buffer().extend(reply);
+                sent.extend(reply);
+            }
+            socket.room_bytes = 1000;
+            assert!(outbox.poll_write(&mut socket, context).is_pending());
+            assert_eq!(outbox.bytes.capacity(), 9 * 15_000);
+
+            socket.room_bytes = usize::MAX;
+            assert!(matches!(outbox.poll_write(&mut socket, context), Poll::Ready(Ok(()))));
+            assert_eq!(outbox.bytes.capacity(), 0);
+        }
+        assert!(socket.taken == sent);
     }
 }

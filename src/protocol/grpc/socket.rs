@@ -13,23 +13,19 @@ use futures::io::{AsyncRead, AsyncWrite};
 
 use super::authority::AuthorityMender;
 use crate::engine::account::{ROUGH_STEP_BYTES, Reservation};
+use crate::wire::WriteBuffer;
 
 /// Output is written before the turn ends once it reaches this size, or one rough step while memory is short.
 const OUTPUT_BYTES_MAX: usize = 256 << 10;
-
-/// The room for output that a connection keeps between turns.
-const IDLE_OUTPUT_BYTES_MAX: usize = 16 << 10;
 
 pub struct CoalescingSocket<S>(Rc<RefCell<State<S>>>);
 
 struct State<S> {
     stream: S,
     mender: AuthorityMender,
-    output: Vec<u8>,
+    output: WriteBuffer,
     reservation: Reservation,
     read_bytes_total: u64,
-    written: usize,
-    needs_flush: bool,
     /// The stream has answered `Pending` in this turn, so it will wake the task and need not be asked again.
     reading_waits: bool,
     writing_waits: bool,
@@ -46,11 +42,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
         Self(Rc::new(RefCell::new(State {
             stream,
             mender: AuthorityMender::default(),
-            output: Vec::new(),
+            output: WriteBuffer::default(),
             reservation,
             read_bytes_total: 0,
-            written: 0,
-            needs_flush: false,
             reading_waits: false,
             writing_waits: false,
         })))
@@ -69,10 +63,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> CoalescingSocket<S> {
             }
             let ending = user.as_mut().poll(context);
             let mut state = self.0.borrow_mut();
-            if state.poll_drain(context)?.is_ready() && state.output.capacity() > IDLE_OUTPUT_BYTES_MAX {
-                state.output = Vec::new();
-            }
-            let held_bytes = state.output.len();
+            _ = state.poll_drain(context)?;
+            let held_bytes = state.output.held_bytes();
             state.reservation.set_roughly(held_bytes);
             ending.map_err(io::Error::other)
         })
@@ -85,18 +77,8 @@ impl<S: AsyncWrite + Unpin> State<S> {
         if std::mem::replace(&mut self.writing_waits, true) {
             return Poll::Pending;
         }
-        while self.written < self.output.len() {
-            match ready!(Pin::new(&mut self.stream).poll_write(context, &self.output[self.written..]))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                count => self.written += count,
-            }
-            self.needs_flush = true;
-        }
-        if self.needs_flush {
-            ready!(Pin::new(&mut self.stream).poll_flush(context))?;
-        }
-        self.output.clear();
-        (self.written, self.needs_flush, self.writing_waits) = (0, false, false);
+        ready!(self.output.poll_write(&mut self.stream, context))?;
+        self.writing_waits = false;
         Poll::Ready(Ok(()))
     }
 }
@@ -123,11 +105,11 @@ impl<S: AsyncWrite + Unpin> tokio::io::AsyncWrite for CoalescingSocket<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.borrow_mut();
         let bytes_max = if state.reservation.is_short() { ROUGH_STEP_BYTES } else { OUTPUT_BYTES_MAX };
-        if state.output.len() >= bytes_max {
+        if state.output.held_bytes() >= bytes_max {
             ready!(state.poll_drain(context))?;
         }
         let taken = &bytes[..bytes.len().min(bytes_max)];
-        state.output.extend_from_slice(taken);
+        state.output.buffer().extend_from_slice(taken);
         Poll::Ready(Ok(taken.len()))
     }
 
