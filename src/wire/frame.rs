@@ -1,7 +1,5 @@
 //! The preface, and the framing of all that follows it.
 
-use std::ops::Range;
-
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::api::Error;
@@ -17,6 +15,8 @@ pub const HEADER_BYTES: usize = 16;
 pub const REPLY_BYTES_MAX: usize = 256 << 20;
 /// The credit with which a stream opens.
 pub const STREAM_CREDIT_BYTES: u32 = 256 << 10;
+/// The largest body that a [`Kind::REPEAT`] stands for.
+pub const REPEATED_BYTES_MAX: usize = 128 << 10;
 
 pub fn put_preface(out: &mut Vec<u8>) {
     out.extend_from_slice(MAGIC);
@@ -48,6 +48,8 @@ impl Kind {
     pub const BATCH: Self = Self(9);
     /// A u32: the shard to whose core the connection moves. Only as the first frame, and answered by `INFO`.
     pub const BIND: Self = Self(10);
+    /// Empty. From now on the server may send `REPEAT`.
+    pub const ALLOW_REPEATS: Self = Self(11);
 
     pub const INFO: Self = Self(129);
     pub const REPLY: Self = Self(130);
@@ -58,6 +60,8 @@ impl Kind {
     /// Empty. A stream is complete.
     pub const END: Self = Self(134);
     pub const RESULTS: Self = Self(135);
+    /// Empty. The connection's last `WATCH_RESPONSE` is this stream's next one too.
+    pub const REPEAT: Self = Self(136);
 }
 
 /// Asks for a backup even if no quorum confirms it.
@@ -76,13 +80,6 @@ pub(super) fn put_frame_of_parts<const N: usize>(out: &mut Vec<u8>, kind: Kind, 
     out.reserve(HEADER_BYTES + body_bytes);
     out.extend_from_slice(&(u128::from(length) | u128::from(kind.0) << 32 | u128::from(id) << 64).to_le_bytes());
     parts.iter().for_each(|part| out.extend_from_slice(part));
-}
-
-/// Appends the frame at `earlier` in `out` again, under another id.
-pub fn repeat_frame(out: &mut Vec<u8>, earlier: Range<usize>, id: u64) {
-    let header_end = out.len() + HEADER_BYTES;
-    out.extend_from_within(earlier);
-    out[header_end - size_of_val(&id)..header_end].copy_from_slice(&id.to_le_bytes());
 }
 
 #[derive(Clone, Copy, Debug)]

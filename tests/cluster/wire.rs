@@ -165,6 +165,31 @@ fn one_stream_carries_many_watches() {
 }
 
 #[test]
+fn a_response_for_several_streams_is_sent_once_if_the_client_allows_it_and_takes_the_credit_of_each() {
+    let node = Node::alone(&[]);
+    let (mut wire, _) = Wire::greeted(&node);
+    for id in [1, 2] {
+        let create = WatchRequest::Create(WatchCreate { span: Span::all(), ..Default::default() });
+        wire.send(|out| wire::put_message(out, Kind::WATCH, id, &create));
+        wire.expect::<WatchResponse>(Kind::WATCH_RESPONSE, id);
+    }
+    let kinds_after_put = |wire: &mut Wire| {
+        node.client().put("key", vec![0; 100_000]).wait().unwrap();
+        let [(first, one, _), (second, other, _)] = [(); 2].map(|()| wire.receive::<WatchResponse>().unwrap());
+        assert_eq!((one.min(other), one.max(other)), (1, 2));
+        [first, second]
+    };
+    assert_eq!(kinds_after_put(&mut wire), [Kind::WATCH_RESPONSE; 2]);
+    wire.send(|out| wire::put_frame(out, Kind::ALLOW_REPEATS, 3, &[]));
+    wire.expect_nothing_more();
+    for _ in 0..2 {
+        assert_eq!(kinds_after_put(&mut wire), [Kind::WATCH_RESPONSE, Kind::REPEAT]);
+    }
+    node.client().put("key", "no stream has credit for this").wait().unwrap();
+    wire.expect_nothing_more();
+}
+
+#[test]
 fn only_a_first_frame_binds_a_connection_to_a_shards_core() {
     let node = Node::alone(&["--shards=4"]);
     let bind = |shard: u32| move |out: &mut Vec<u8>| wire::put_frame(out, Kind::BIND, 7, &shard.to_le_bytes());

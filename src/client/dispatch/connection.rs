@@ -2,22 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use super::job::Job;
 use crate::api::{self, Once, Op, Request, Term, WatchResponse};
 use crate::client::Endpoint;
-use crate::wire::{self, BatchWriter, Deframer, Frame, Info, Kind, REPLY_BYTES_MAX};
+use crate::wire::{self, BatchWriter, Deframer, Frame, Info, Kind, REPEATED_BYTES_MAX, REPLY_BYTES_MAX};
 
 /// A ping unanswered for this long starts a search. The server is left only for one that knows better.
 pub(super) const SILENCE: Duration = Duration::from_millis(100);
 /// A ping unanswered for this long makes the connection's watches stale.
 const TOUCH_SILENCE: Duration = Duration::from_millis(500);
-const KEPT_RESPONSE_BYTES_MAX: usize = 256 << 10;
 /// A batch's frame stays under the size from which a server has to reserve memory for it.
 const BATCH_BYTES_MAX: usize = 60 << 10;
 /// Any but 0, which the `INFO` of the handshake has.
 const BIND_ID: u64 = 1;
+/// No job's, so that the refusal of a server that doesn't know the frame is ignored.
+const ALLOW_REPEATS_ID: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::client) struct ConnectionId(pub(super) u32);
@@ -44,8 +43,9 @@ pub(super) struct Connection {
     pub is_out_of_touch: bool,
     pub calls: usize,
     pub watches: usize,
-    /// The last watch response and its bytes, while several watches may get the same.
-    last_watch_response: Option<(Bytes, WatchResponse)>,
+    allows_repeats: bool,
+    /// The last watch response and its body's length, if the server may repeat it.
+    repeatable: Option<(WatchResponse, usize)>,
 }
 
 impl Connection {
@@ -73,7 +73,8 @@ impl Connection {
             is_out_of_touch: false,
             calls: 0,
             watches: 0,
-            last_watch_response: None,
+            allows_repeats: false,
+            repeatable: None,
         }
     }
 
@@ -112,15 +113,22 @@ impl Connection {
         !self.is_binding
     }
 
-    /// Watches of the same keys get the same bytes one after another, and share what the first decoded.
-    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<WatchResponse, api::Error> {
-        if let Some((_, response)) = self.last_watch_response.as_ref().filter(|(body, _)| body == frame.body) {
-            return Ok(response.clone());
+    /// A watch is about to be opened. Only with several can a response be another's too.
+    pub fn prepare_for_watch(&mut self) {
+        if self.watches > 0 && !std::mem::replace(&mut self.allows_repeats, true) {
+            wire::put_frame(self.output(), Kind::ALLOW_REPEATS, ALLOW_REPEATS_ID, &[]);
         }
-        let response: WatchResponse = frame.decode()?;
-        let is_worth_keeping = self.watches > 1 && frame.body.len() <= KEPT_RESPONSE_BYTES_MAX;
-        self.last_watch_response = is_worth_keeping.then(|| (frame.shared_body(), response.clone()));
-        Ok(response)
+    }
+
+    /// What a [`Kind::WATCH_RESPONSE`] or a [`Kind::REPEAT`] says, and the credit that it has taken. Every one must come
+    /// here, even if its stream is closed: the next may repeat it.
+    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<(WatchResponse, usize), api::Error> {
+        if frame.kind == Kind::REPEAT {
+            return self.repeatable.clone().ok_or(api::Error::Malformed);
+        }
+        let decoded = (frame.decode()?, frame.body.len());
+        self.repeatable = (self.allows_repeats && frame.body.len() <= REPEATED_BYTES_MAX).then(|| decoded.clone());
+        Ok(decoded)
     }
 
     pub fn request_bytes_max(&self) -> usize {

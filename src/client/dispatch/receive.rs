@@ -46,13 +46,19 @@ impl Dispatcher {
                 self.handle_results(id, &frame).map_err(malformed)?;
             } else if frame.kind == Kind::FAILURE && frame.id == 0 {
                 return Err(frame.decode::<Error>().map_err(malformed)?.to_string());
-            } else if let Some(key) =
-                owner_of(&self.jobs, frame.id).filter(|key| self.jobs[key.0].connection == Some(id))
-            {
+            } else if matches!(frame.kind, Kind::WATCH_RESPONSE | Kind::REPEAT) {
+                self.handle_watch_response(id, &frame).map_err(malformed)?;
+            } else if let Some(key) = self.job_on(id, frame.id) {
                 self.handle_answer(id, key, &frame).map_err(malformed)?;
             }
         }
         Ok(())
+    }
+
+    /// The job that awaits an answer to `attempt` on this connection.
+    #[inline]
+    pub(super) fn job_on(&self, id: ConnectionId, attempt: u64) -> Option<JobKey> {
+        owner_of(&self.jobs, attempt).filter(|key| self.jobs[key.0].connection == Some(id))
     }
 
     fn handle_results(&mut self, id: ConnectionId, frame: &Frame<'_>) -> Result<(), Error> {
@@ -61,9 +67,7 @@ impl Dispatcher {
         // With thousands of calls under way, their jobs have left the cache by the time that they are answered.
         results.clone().for_each(|(attempt, ..)| prefetch_owner(&self.jobs, attempt));
         for (attempt, header, result) in results {
-            let Some(key) = owner_of(&self.jobs, attempt).filter(|key| self.jobs[key.0].connection == Some(id)) else {
-                continue;
-            };
+            let Some(key) = self.job_on(id, attempt) else { continue };
             let Work::Call { request, .. } = &self.jobs[key.0].work else { return Err(Error::Malformed) };
             let response = result.to_response(request).ok_or(Error::Malformed)?;
             newest = Header { revision: newest.revision.max(header.revision), ..header };
@@ -84,7 +88,7 @@ impl Dispatcher {
                 self.finish(key, Ok(reply));
             }
             (Kind::FAILURE, _) => self.handle_refusal(key, frame.decode()?),
-            (_, Work::Stream(_)) => self.handle_stream_frame(key, frame)?,
+            (_, Work::Stream(_)) => self.handle_bulk_frame(key, frame)?,
             _ => return Err(Error::Malformed),
         }
         Ok(())

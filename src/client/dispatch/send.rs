@@ -188,7 +188,12 @@ impl Dispatcher {
                     }
                 }
             }
-            Work::Stream(stream) => stream.put_opening(connection.output(), id),
+            Work::Stream(stream) => {
+                if stream.is_watch() {
+                    connection.prepare_for_watch();
+                }
+                stream.put_opening(connection.output(), id);
+            }
             Work::Timer | Work::Done(_) => unreachable!("neither has an attempt"),
         }
         (job.connection, job.login_number) = (Some(connection.id), self.login.number);

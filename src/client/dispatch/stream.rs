@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 
 use super::job::Work;
-use super::{Dispatcher, JobKey};
+use super::{ConnectionId, Dispatcher, JobKey};
 use crate::api::{self, Event, OpResult, Range, RangeResult, Reply, Response, Revision};
 use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
 use crate::client::{Answer, Changes, Error, Result};
@@ -33,6 +33,15 @@ pub(in crate::client) enum Item {
     Stale(bool),
     Chunk(Answer<RangeResult>),
     Data(Bytes),
+}
+
+/// What a frame means for its stream.
+struct Arrival {
+    item: Option<Item>,
+    credit: u32,
+    /// It shows that a watch has every event up to the server's present.
+    has_caught_up: bool,
+    is_last: bool,
 }
 
 pub(super) struct Stream {
@@ -179,26 +188,27 @@ impl Dispatcher {
         stream
     }
 
-    pub(super) fn handle_stream_frame(&mut self, key: JobKey, frame: &Frame<'_>) -> Result<(), api::Error> {
-        let job = &mut self.jobs[key.0];
-        let connection = job.connection.and_then(|id| self.router.get_mut(id)).expect("the frame came on it");
-        let Work::Stream(stream) = &mut job.work else { unreachable!("the key is a stream's") };
-        let mut has_caught_up = false;
+    pub(super) fn handle_watch_response(&mut self, id: ConnectionId, frame: &Frame<'_>) -> Result<(), api::Error> {
+        let Some(connection) = self.router.get_mut(id) else { return Ok(()) };
+        let (response, credit) = connection.decode_watch_response(frame)?;
+        let Some(key) = self.job_on(id, frame.id) else { return Ok(()) };
+        let Work::Stream(stream) = &mut self.jobs[key.0].work else { return Err(api::Error::Malformed) };
+        let Source::Watch(create) = &stream.source else { return Err(api::Error::Malformed) };
+        let has_caught_up = match response.notice {
+            WatchNotice::Created => create.start_revision > response.revision,
+            _ => matches!(response.notice, WatchNotice::Progress),
+        };
+        match stream.accept_notice(response) {
+            Ok(item) => self.deliver(key, Arrival { item, credit: credit as u32, has_caught_up, is_last: false }),
+            Err(error) => self.close_watch(key, error),
+        }
+        Ok(())
+    }
+
+    /// A frame of a range or a backup.
+    pub(super) fn handle_bulk_frame(&mut self, key: JobKey, frame: &Frame<'_>) -> Result<(), api::Error> {
+        let stream = self.stream(key);
         let item = match (frame.kind, &stream.source) {
-            (Kind::WATCH_RESPONSE, Source::Watch(create)) => {
-                let response = connection.decode_watch_response(frame)?;
-                has_caught_up = match response.notice {
-                    WatchNotice::Created => create.start_revision > response.revision,
-                    _ => matches!(response.notice, WatchNotice::Progress),
-                };
-                match stream.accept_notice(response) {
-                    Ok(item) => item,
-                    Err(error) => {
-                        self.close_watch(key, error);
-                        return Ok(());
-                    }
-                }
-            }
             (Kind::REPLY, Source::Range(_)) => Some(stream.accept_chunk(frame.decode()?)?),
             (Kind::DATA, Source::Backup { .. }) => Some(Item::Data(frame.shared_body())),
             (Kind::END, Source::Range(_) | Source::Backup { .. }) => None,
@@ -206,9 +216,17 @@ impl Dispatcher {
         };
         // Only a range's last chunk has a count. Ending there means that a lost END can't make it resume.
         let is_last = frame.kind == Kind::END || matches!(&item, Some(Item::Chunk(chunk)) if chunk.count > 0);
+        self.deliver(key, Arrival { item, credit: frame.body.len() as u32, has_caught_up: false, is_last });
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver(&mut self, key: JobKey, Arrival { item, credit, has_caught_up, is_last }: Arrival) {
+        let connection = self.jobs[key.0].connection.and_then(|id| self.router.get_mut(id));
+        let is_out_of_touch = connection.expect("the frame came on it").is_out_of_touch;
+        let stream = self.stream(key);
         stream.has_started = true;
-        let credit = frame.body.len() as u32;
-        let is_stale = connection.is_out_of_touch || stream.is_stale && !has_caught_up;
+        let is_stale = is_out_of_touch || stream.is_stale && !has_caught_up;
         let has_news = stream.set_stale(is_stale) || is_last || item.is_some();
         if is_last {
             stream.end = Some(Ok(()));
@@ -223,7 +241,6 @@ impl Dispatcher {
         if is_last {
             self.detach(key);
         }
-        Ok(())
     }
 
     /// The watch is over on this server, whose stream would stay open.

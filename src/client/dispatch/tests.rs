@@ -20,6 +20,7 @@ enum Got {
     Range(Range),
     Credit(u32),
     Close,
+    AllowRepeats,
 }
 
 /// Answers handshakes and pings by itself, and keeps all else for the test.
@@ -125,6 +126,7 @@ impl World {
                 Kind::RANGE => Got::Range(frame.decode().unwrap()),
                 Kind::CREDIT => Got::Credit(frame.number().unwrap()),
                 Kind::CLOSE => Got::Close,
+                Kind::ALLOW_REPEATS => Got::AllowRepeats,
                 kind => panic!("{kind:?}"),
             };
             self.servers[server].got.push_back((frame.id, got));
@@ -450,6 +452,32 @@ fn a_watch_resumes_after_its_last_whole_revision() {
         assert_eq!(world.item(key), Poll::Ready(item));
     }
     assert_eq!(world.take(A), (id, Got::Close));
+}
+
+#[test]
+fn a_repeat_stands_for_the_last_response_even_of_a_closed_watch_and_gives_its_credit_back() {
+    let mut world = World::settled(&[B], |_| {});
+    let [closed, open] = [(); 2].map(|()| world.open(Source::Watch(WatchCreate::default())));
+    let [(closed_id, _), (allowing_id, allowing), (open_id, _)] = [(); 3].map(|()| world.take(B));
+    assert_eq!(allowing, Got::AllowRepeats);
+    let repeat = |world: &mut World| world.send(B, |out| wire::put_frame(out, Kind::REPEAT, open_id, &[]));
+    world.notify(B, closed_id, WatchNotice::Created);
+    repeat(&mut world);
+    assert_eq!(world.item(open), Poll::Ready(Ok(Some(Item::Created(Revision(40))))));
+
+    world.dispatcher.release(closed);
+    let stamp = Stamp { mod_revision: Revision(41), version: 1, ..Stamp::default() };
+    let events = vec![Event { kv: KeyValue::new(b"a", &[0; 100_000], stamp), prev_kv: None }];
+    world.send_events(B, closed_id, &events, false);
+    repeat(&mut world);
+    assert_eq!(world.item(open), Poll::Ready(Ok(Some(Item::Changes(Changes { revision: Revision(41), events })))));
+    world.run(1);
+    assert_eq!(world.take(B), (closed_id, Got::Close));
+    assert!(matches!(world.take(B), (id, Got::Credit(100_000..101_000)) if id == open_id));
+
+    // As from a server that doesn't know the frame.
+    world.fail(B, allowing_id, api::Error::Unsupported);
+    assert!(world.servers[B].got.is_empty() && world.item(open).is_pending());
 }
 
 #[test]

@@ -328,6 +328,7 @@ impl Session {
             Kind::WATCH => streams.watch(service, caller, frame.id, frame.decode()?)?,
             Kind::RANGE => streams.range(service, caller, frame.id, frame.decode()?)?,
             Kind::BACKUP => streams.backup(service, caller, frame.id, frame.body == wire::STALE_BACKUP)?,
+            Kind::ALLOW_REPEATS => streams.allow_repeats(),
             Kind::CREDIT => streams.credit(frame.id, frame.number()?),
             Kind::CLOSE => streams.close(frame.id),
             _ => return Err(Error::Unsupported),

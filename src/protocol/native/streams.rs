@@ -16,7 +16,7 @@ use crate::engine::account::{Class, Reservation};
 use crate::engine::types::Caller;
 use crate::engine::watch::{Encoding, Events};
 use crate::serve::{Service, WatchStream};
-use crate::wire::{self, HEADER_BYTES, Kind, STREAM_CREDIT_BYTES};
+use crate::wire::{self, HEADER_BYTES, Kind, REPEATED_BYTES_MAX, STREAM_CREDIT_BYTES};
 
 pub(super) const STREAMS_MAX: usize = 1 << 17;
 /// How many of them may be ranges or backups, each of which holds a page of the store.
@@ -59,6 +59,7 @@ pub(super) struct Streams {
     bulk_count: usize,
     /// Made with the first stream.
     items: Option<SelectAll<Gated>>,
+    may_repeat: bool,
 }
 
 impl Streams {
@@ -146,6 +147,10 @@ impl Streams {
         flow.watch.as_ref().ok_or(Error::Malformed)?.send(caller, request).now_or_never().ok_or(Error::NoPrimary)?
     }
 
+    pub fn allow_repeats(&mut self) {
+        self.may_repeat = true;
+    }
+
     pub fn credit(&self, id: u64, bytes: u32) {
         if let Some(flow) = self.flows.get(&id) {
             flow.credit_bytes.update(|credit| credit.saturating_add(bytes.into()));
@@ -163,19 +168,32 @@ impl Streams {
 
     /// Encodes the streams' items, taking turns, while there is room.
     pub fn poll(&mut self, service: &Service, replies: &Replies, context: &mut Context<'_>) {
-        let mut previous = None;
+        // Watches of the same keys get the same response one after another. This is the last, with its body's length.
+        let mut repeatable: Option<(WatchResponse<Events>, usize)> = None;
         while replies.has_room()
             && let Some(Poll::Ready(Some((flow, item)))) =
                 self.items.as_mut().map(|items| items.poll_next_unpin(context))
         {
             let is_end = matches!(item, Ok(Item::End));
-            match item.and_then(|item| {
-                replies.put_reserving(service.account(), |out| put_item(out, flow.id, item, &mut previous))
-            }) {
-                Ok(bytes) if !is_end => flow.credit_bytes.update(|credit| credit - (bytes - HEADER_BYTES) as i64),
+            let sent = item.and_then(|item| {
+                if let (Item::Watch(response), Some((same, body_bytes))) = (&item, &repeatable)
+                    && response == same
+                {
+                    replies.put(|out| wire::put_frame(out, Kind::REPEAT, flow.id, &[]));
+                    return Ok(*body_bytes);
+                }
+                let body_bytes =
+                    replies.put_reserving(service.account(), |out| put_item(out, flow.id, &item))? - HEADER_BYTES;
+                if let Item::Watch(response) = item {
+                    repeatable =
+                        (self.may_repeat && body_bytes <= REPEATED_BYTES_MAX).then_some((response, body_bytes));
+                }
+                Ok(body_bytes)
+            });
+            match sent {
+                Ok(body_bytes) if !is_end => flow.credit_bytes.update(|credit| credit - body_bytes as i64),
                 Ok(_) => self.close(flow.id),
                 Err(error) => {
-                    previous = None;
                     replies.fail(flow.id, error);
                     self.close(flow.id);
                 }
@@ -184,29 +202,19 @@ impl Streams {
     }
 }
 
-/// A watch response, and where in the outbox its frame is.
-type Framed = (WatchResponse<Events>, std::ops::Range<usize>);
-
-/// Watches of the same keys get the same response one after another, so a frame is often a copy of the `previous`.
-fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed>) {
+fn put_item(out: &mut Vec<u8>, id: u64, item: &Item) {
     match item {
-        Item::Watch(response) => match previous {
-            Some((same, frame)) if *same == response => wire::repeat_frame(out, frame.clone(), id),
-            _ => {
-                let start = out.len();
-                let encoder = match &response.notice {
-                    WatchNotice::Events { events, .. } => Some(events.encoder(Encoding::Native, wire::encode_event)),
-                    _ => None,
-                };
-                wire::put_watch_response(out, id, &response, |event| {
-                    encoder.as_ref().expect("the response has events").encoded(event)
-                });
-                drop(encoder);
-                *previous = Some((response, start..out.len()));
-            }
-        },
-        Item::Chunk(reply) => wire::put_message(out, Kind::REPLY, id, &reply),
-        Item::Data(bytes) => wire::put_frame(out, Kind::DATA, id, &bytes),
+        Item::Watch(response) => {
+            let encoder = match &response.notice {
+                WatchNotice::Events { events, .. } => Some(events.encoder(Encoding::Native, wire::encode_event)),
+                _ => None,
+            };
+            wire::put_watch_response(out, id, response, |event| {
+                encoder.as_ref().expect("the response has events").encoded(event)
+            });
+        }
+        Item::Chunk(reply) => wire::put_message(out, Kind::REPLY, id, reply),
+        Item::Data(bytes) => wire::put_frame(out, Kind::DATA, id, bytes),
         Item::End => wire::put_frame(out, Kind::END, id, &[]),
     }
 }
