@@ -1,5 +1,7 @@
 //! Times the engine alone: one node, no sockets, and a disk that completes every write at once. It also times the
-//! parts that all cores share. Run it with `cargo bench --bench engine` on an idle machine.
+//! parts that all cores share. Run it with `cargo bench --features testing --bench engine` on an idle machine.
+//!
+//! The node compacts as it goes. Otherwise the time would be the kernel's, in finding new memory.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,7 +9,7 @@ use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Term, Txn};
+use flotilla::api::{ClusterId, Member, MemberId, Op, Put, Request, Revision, Term, Txn};
 use flotilla::engine::node::{self, Core, Host, Identity, Image, Node, Output, Settings, Shard, Ticket};
 use flotilla::engine::order::Sequencer;
 use flotilla::engine::types::{Moment, Position, ShardId};
@@ -18,8 +20,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const KEYS: usize = 100_000;
 const IN_FLIGHT_PER_CORE: usize = 256;
-const WARM_UP: Duration = Duration::from_millis(500);
-const MEASURED: Duration = Duration::from_secs(1);
+const REVISIONS_PER_COMPACTION: i64 = 100_000;
+const WARM_UP: Duration = Duration::from_secs(1);
+const MEASURED: Duration = Duration::from_secs(5);
+const STEPS_MEASURED: Duration = Duration::from_millis(250);
 const RUNS: usize = 3;
 static VALUE: [u8; 256] = [7; 256];
 
@@ -44,6 +48,9 @@ impl Host for Polling {
 
 #[derive(Clone, Copy)]
 struct Load {
+    /// Several nodes have nothing to do with each other, and so show what the machine's cores can do side by side.
+    nodes: usize,
+    /// Of each node.
     cores: usize,
     shards: usize,
     /// Each core is given only the keys of its own shards.
@@ -75,15 +82,20 @@ fn drive(node: &Arc<Node>, index: usize, shards: Vec<Shard>, load: Load, start: 
     let keys = keys_for(node, index, load);
     let mut core = Core::new(node.clone(), index, shards, Moment(0), index as u64);
     let (mut rng, mut outputs) = (fastrand::Rng::with_seed(index as u64), Vec::new());
-    let (mut in_flight, mut answered) = (0, 0);
+    let (mut in_flight, mut answered, mut compacted) = (0, 0, Revision(0));
     start.wait();
     let began = Instant::now();
     while !stop.load(Ordering::Relaxed) {
         let elapsed = began.elapsed();
         let now = Moment(0) + elapsed;
-        let calls = (in_flight..IN_FLIGHT_PER_CORE).map(|_| (Ticket(0), request(&keys, load, &mut rng).into()));
+        let revision = node.header().revision;
+        let compaction = (index == 0 && revision.0 >= compacted.0 + REVISIONS_PER_COMPACTION).then(|| {
+            compacted = revision;
+            Request::Compact { revision, physical: false }
+        });
+        let writes = (in_flight..IN_FLIGHT_PER_CORE).map(|_| request(&keys, load, &mut rng));
+        let calls = writes.chain(compaction).inspect(|_| in_flight += 1).map(|request| (Ticket(0), request.into()));
         assert!(core.submit(now, calls).is_empty(), "a write waits for the disk");
-        in_flight = IN_FLIGHT_PER_CORE;
         core.poll(now, &mut outputs);
         for output in outputs.drain(..) {
             match output {
@@ -120,7 +132,8 @@ fn on_cores<T: Send>(inputs: Vec<T>, work: impl Fn(usize, T) -> u64 + Sync) -> u
     })
 }
 
-fn requests_per_second(load: Load) -> f64 {
+/// What each core of a new node is given: the node, its place there, and its shards.
+fn new_cores(load: Load) -> Vec<(Arc<Node>, usize, Vec<Shard>)> {
     let (cluster, member) = (ClusterId(1), MemberId(1));
     let (name, client_urls) = Default::default();
     let identity = Identity { cluster, member, name, client_urls, shard_count: load.shards, core_count: load.cores };
@@ -130,8 +143,13 @@ fn requests_per_second(load: Load) -> f64 {
     node::found(&mut disk, &image, Term(1)).expect("the fake disk works");
     let mut open = |shard| Shard::open(&node, ShardId(shard as u8), &mut disk, Moment(0)).expect("the fake disk works");
     let shards = (0..load.cores).map(|core| (core..load.shards).step_by(load.cores).map(&mut open).collect());
-    let (start, stop) = (Barrier::new(load.cores), AtomicBool::new(false));
-    let answered = on_cores(shards.collect(), |index, shards| drive(&node, index, shards, load, &start, &stop));
+    shards.enumerate().map(|(index, shards)| (node.clone(), index, shards)).collect()
+}
+
+fn requests_per_second(load: Load) -> f64 {
+    let cores: Vec<_> = (0..load.nodes).flat_map(|_| new_cores(load)).collect();
+    let (start, stop) = (Barrier::new(cores.len()), AtomicBool::new(false));
+    let answered = on_cores(cores, |_, (node, index, shards)| drive(&node, index, shards, load, &start, &stop));
     answered as f64 / MEASURED.as_secs_f64()
 }
 
@@ -140,40 +158,52 @@ fn steps_per_second(cores: usize, shards: usize, step: impl Fn(&Sequencer) -> Po
     let sequencer = Sequencer::new(Position::ORIGIN, shards);
     let steps = on_cores(vec![(); cores], |_, ()| {
         let began = Instant::now();
-        let rounds = (0..).take_while(|_| began.elapsed() < MEASURED / 4);
+        let rounds = (0..).take_while(|_| began.elapsed() < STEPS_MEASURED);
         rounds.flat_map(|_| 0..1000).inspect(|_| _ = black_box(step(&sequencer))).count() as u64
     });
-    steps as f64 / (MEASURED / 4).as_secs_f64()
+    steps as f64 / STEPS_MEASURED.as_secs_f64()
 }
 
-fn report(name: &str, measure: impl Fn() -> f64) {
-    if std::env::args().skip(1).filter(|word| word != "--bench").all(|word| name.contains(&word)) {
-        let mut rates: [f64; RUNS] = std::array::from_fn(|_| measure());
+type Row<'a> = (&'a str, &'a dyn Fn() -> f64);
+
+/// The rows take turns, since the machine's speed drifts. Each gain is over the first.
+fn report(rows: &[Row]) {
+    let is_chosen = |name: &str| std::env::args().skip(1).all(|word| word == "--bench" || name.contains(&word));
+    let mut rows: Vec<_> = rows.iter().filter(|(name, _)| is_chosen(name)).map(|row| (row, Vec::new())).collect();
+    for _ in 0..RUNS {
+        rows.iter_mut().for_each(|((_, measure), rates)| rates.push(measure()));
+    }
+    let mut first = None;
+    for ((name, _), mut rates) in rows {
         rates.sort_by(f64::total_cmp);
-        println!("| {name} | {:.2}M/s | {:.0} ns |", rates[RUNS / 2] / 1e6, 1e9 / rates[RUNS / 2]);
+        let rate = rates[RUNS / 2];
+        println!("| {name} | {:.2}M/s | {:.2}x |", rate / 1e6, rate / *first.get_or_insert(rate));
     }
 }
 
 fn main() {
-    println!("| Work | Rate | Each |\n|---|---|---|");
-    let put = |cores, shards, is_routed| Load { cores, shards, is_routed, keys_per_request: 1 };
-    for (name, load) in [
-        ("put, 1 core, 1 shard", put(1, 1, false)),
-        ("put, 1 core, 2 shards", put(1, 2, false)),
-        ("put, 2 cores, 2 shards, any key on any core", put(2, 2, false)),
-        ("put, 2 cores, 2 shards, each key on its owner", put(2, 2, true)),
-        ("put, 2 cores, 16 shards, any key on any core", put(2, 16, false)),
-        ("4 puts on 4 shards, 1 core, 4 shards", Load { keys_per_request: 4, ..put(1, 4, false) }),
-        ("4 puts on 4 shards, 2 cores, 4 shards", Load { keys_per_request: 4, ..put(2, 4, false) }),
-    ] {
-        report(name, || requests_per_second(load));
-    }
+    println!("| Work | Rate | Gain |\n| --- | --- | --- |");
+    let put = |cores, shards, is_routed| Load { nodes: 1, cores, shards, is_routed, keys_per_request: 1 };
+    let rate = |load| move || requests_per_second(load);
+    report(&[
+        ("put, 1 core, 1 shard", &rate(put(1, 1, false))),
+        ("put, 1 core, 2 shards", &rate(put(1, 2, false))),
+        ("put, 2 cores, 2 shards, each key on its owner", &rate(put(2, 2, true))),
+        ("put, 2 cores, 2 shards, any key on any core", &rate(put(2, 2, false))),
+        ("put, 2 separate nodes of 1 core and 1 shard", &rate(Load { nodes: 2, ..put(1, 1, false) })),
+    ]);
+    report(&[
+        ("4 puts on 4 shards, 1 core", &rate(Load { keys_per_request: 4, ..put(1, 4, false) })),
+        ("4 puts on 4 shards, 2 cores", &rate(Load { keys_per_request: 4, ..put(2, 4, false) })),
+    ]);
     let take = |sequencer: &Sequencer| sequencer.take(std::iter::empty(), true);
-    report("taking a number, 1 core", || steps_per_second(1, 1, take));
-    report("taking a number, 2 cores contending", || steps_per_second(2, 2, take));
+    report(&[
+        ("taking a number, 1 core", &|| steps_per_second(1, 1, take)),
+        ("taking a number, 2 cores contending", &|| steps_per_second(2, 2, take)),
+    ]);
     let scan = |sequencer: &Sequencer| {
         sequencer.raise_bound(ShardId(fastrand::u8(..32)), None);
         sequencer.committed()
     };
-    report("finding the frontier of 32 shards, 2 cores contending", || steps_per_second(2, 32, scan));
+    report(&[("finding the frontier of 32 shards, 2 cores contending", &|| steps_per_second(2, 32, scan))]);
 }
