@@ -44,7 +44,7 @@ def gets(is_native: bool, count: int) -> bytes:
     """A connection's opening, and `count` reads of `KEY`."""
     if is_native:
         lines = (ROOT / "schema" / "golden_frames.txt").read_text().splitlines()
-        frame = next(bytes.fromhex(line.split()[1]) for line in lines if line.startswith("rust.get "))
+        frame = bytes.fromhex(dict(line.split() for line in lines if line.startswith("rust."))["rust.get"])
         return NATIVE_PREFACE + b"".join(frame[:8] + struct.pack("<Q", 1 + call) + frame[16:] for call in range(count))
     request = f"\n{len(KEY):c}{KEY}".encode()
     return HTTP2_PREFACE + b"".join(_call(1 + 2 * call, "Range", len(request), request) for call in range(count))
