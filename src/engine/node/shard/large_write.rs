@@ -2,7 +2,7 @@
 //!
 //! A follower's linearizable read needs the primary's frontier. If that passed a write which the follower was still
 //! applying, the read would wait. So the primary keeps holding the shard until its followers have applied the write
-//! too. Safety doesn't rest on this: it only delays the frontier, and by a tick more than the primary took at most.
+//! too. Safety doesn't rest on this: it only delays the frontier, and for a bounded time.
 
 use super::Shard;
 use crate::api::MemberId;
@@ -10,6 +10,10 @@ use crate::engine::meta::Format;
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::Note;
 use crate::engine::types::{EntryId, LogIndex, Moment, ShardSet};
+
+/// Once it has applied the write, the primary waits at most this many times as long as that took. A follower starts
+/// later, and may have a slower processor or share its own.
+const FOLLOWER_PATIENCE: u32 = 3;
 
 pub(super) struct LargeWrite {
     began: Moment,
@@ -43,7 +47,7 @@ impl Shard {
             write.awaited.iter().for_each(|member| out.send(*member, Note::AskApplied { shard: self.id, entry }));
         }
         if write.awaited_until.is_none() && self.node.go_on_applying(self.id) {
-            write.awaited_until = Some(now + (now - write.began));
+            write.awaited_until = Some(now + (now - write.began) * FOLLOWER_PATIENCE);
         }
         // One that lacks an entry which is committed is behind in any case.
         let keeps_up = |member: &MemberId| {

@@ -1,8 +1,9 @@
 use super::story::{millis, seconds, story_of};
 use crate::api::Revision;
+use crate::engine::node::Lane;
 use crate::engine::types::ShardSet;
 use crate::testing::sim::requests::put;
-use crate::testing::sim::{Cluster, Crash, Path, Setup};
+use crate::testing::sim::{Cluster, Crash, Cut, Path, Setup};
 
 const SHARDS: u64 = 8;
 const VALUE_BYTES: u64 = 4000;
@@ -97,6 +98,27 @@ fn a_snapshot_resumes_after_a_break() {
             }
         });
         assert!(sent_bytes < DATA_BYTES * 14 / 10, "{sent_bytes} bytes were sent for {DATA_BYTES}");
+    });
+}
+
+#[test]
+fn a_first_chunk_that_outlasts_the_election_timeout_is_taken() {
+    let one_shard = |seed| Setup { shards: 1, ..eight_shards(seed) };
+    story_of(one_shard, |cluster| {
+        let [primary, follower, _] = cluster.roles();
+        cluster.crash(follower, Crash::Kill);
+        cluster.run_for(seconds(1));
+        (0..40).for_each(|number| _ = cluster.write(put(format!("k{number}"), value())));
+        cluster.run_for(seconds(1));
+        cluster.network.bytes_per_second = Some(100);
+        cluster.revive(follower);
+        cluster.run_to(|cluster| cluster.count(primary, Path::SnapshotSent) > 0);
+        // With no heartbeat, the follower asks for pre-votes before the chunk has arrived.
+        let (lane, until) = (Some(Lane::Control), cluster.now() + seconds(3));
+        cluster.network.cut(Cut { lane, until, ..Cut::between(primary, follower) });
+        cluster.network.bytes_per_second = None;
+        cluster.run_to(|cluster| cluster.exposed(follower).is_some());
+        assert_eq!(cluster.count(primary, Path::SnapshotSent), 1);
     });
 }
 
