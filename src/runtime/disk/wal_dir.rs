@@ -48,16 +48,19 @@ impl WalDir {
             };
             // A rebuild that was cut short may have set the store aside, and yet left the link.
             let was_set_aside = || set_aside::count(&target) > 0;
-            let is_lost = || match &wanted {
-                Some(wanted) => wanted.join(STORE) == target && (is_replaced() || was_set_aside()),
-                None => was_set_aside(),
-            };
-            ensure!(target.exists() || is_lost(), "{}", missing(&store));
-            if let Some(wanted) = wanted.as_ref().filter(|_| target.exists()) {
+            if let Some(wanted) = &wanted {
+                let is_same = |one: &Path, other: &Path| {
+                    one == other || one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|it| it == one))
+                };
+                let named = wanted.join(STORE);
                 ensure!(
-                    wanted.join(STORE).canonicalize().ok() == Some(target.canonicalize()?),
-                    "the store is in {target:?}, and --wal-dir is {wanted:?}: move it there and correct the link {store:?}"
+                    is_same(&named, &target) || target.ends_with(STORE) && is_same(wanted, parent(&target)),
+                    "{store:?} links to {target:?}, and --wal-dir is {wanted:?}: move the store there and correct the \
+                     link, or, if the store is lost, remove the link"
                 );
+            }
+            ensure!(target.exists() || was_set_aside() || wanted.is_some() && is_replaced(), "{}", missing(&store));
+            if wanted.is_some() && target.exists() {
                 note_mount_point(&store, &target).with_context(|| format!("can't write in {data_dir:?}"))?;
             }
             return Ok(Self { store, wanted: None, orphan: None });
@@ -221,12 +224,13 @@ mod tests {
         fs::create_dir(&store).unwrap();
         WalDir::check(store.clone(), Some(&wal), |_| false).unwrap().settle().unwrap();
         set_aside::set_aside_from(&wal.join(STORE), &store).unwrap();
-        for flag in [None, Some(&*wal)] {
+        let same_place = disk.path().join("wal/../wal");
+        for flag in [None, Some(&*wal), Some(&*same_place)] {
             assert!(WalDir::check(store.clone(), flag, |_| false).is_ok() && loss(&store).is_some());
         }
         // The flag names another place, so the store may have been moved there, and the link not corrected.
         let moved = WalDir::check(store, Some(&disk.path().join("elsewhere")), |_| false);
-        assert!(moved.is_err_and(|error| error.to_string().contains("which is missing")));
+        assert!(moved.is_err_and(|error| error.to_string().contains("correct the link")));
     }
 
     #[test]
