@@ -110,13 +110,12 @@ fn a_first_chunk_that_outlasts_the_election_timeout_is_taken() {
         cluster.run_for(seconds(1));
         (0..40).for_each(|number| _ = cluster.write(put(format!("k{number}"), value())));
         cluster.run_for(seconds(1));
-        cluster.network.bytes_per_second = Some(100);
         cluster.revive(follower);
         cluster.run_to(|cluster| cluster.count(primary, Path::SnapshotSent) > 0);
         // With no heartbeat, the follower asks for pre-votes before the chunk has arrived.
-        let (lane, until) = (Some(Lane::Control), cluster.now() + seconds(3));
-        cluster.network.cut(Cut { lane, until, ..Cut::between(primary, follower) });
-        cluster.network.bytes_per_second = None;
+        let (cut, until) = (Cut::between(primary, follower), cluster.now() + seconds(2));
+        cluster.network.cut(Cut { lane: Some(Lane::Bulk), until, is_delay: true, ..cut });
+        cluster.network.cut(Cut { lane: Some(Lane::Control), until: until + millis(50), ..cut });
         cluster.run_to(|cluster| cluster.exposed(follower).is_some());
         assert_eq!(cluster.count(primary, Path::SnapshotSent), 1);
     });

@@ -211,8 +211,8 @@ fn a_follower_that_hardly_runs_delays_a_large_delete_by_at_most_three_times_as_l
         let [primary, follower, _] = cluster.roles();
         let (began, long, mut applied) = (cluster.now(), cluster.begin(primary, delete(many())), None);
         cluster.outlast(long, |cluster| {
-            cluster.pause(follower, millis(50));
-            cluster.run_for(millis(55));
+            cluster.pause(follower, millis(120));
+            cluster.run_for(millis(125));
             applied = applied.or((keys_held(cluster, primary) == 0).then_some(cluster.now()));
         });
         assert!(cluster.now() - began < (applied.expect("it was applied") - began) * 4 + PROMPT);
