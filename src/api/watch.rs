@@ -62,9 +62,9 @@ pub enum WatchNotice<L = Vec<Event>> {
 
 impl<L> WatchResponse<L> {
     /// The same response, with its events in another form.
-    pub fn map_events<M>(&self, map: impl FnOnce(&L) -> M) -> WatchResponse<M> {
+    pub fn map_events<M>(self, map: impl FnOnce(L) -> M) -> WatchResponse<M> {
         let notice = match self.notice {
-            WatchNotice::Events { ref events, fragment } => WatchNotice::Events { events: map(events), fragment },
+            WatchNotice::Events { events, fragment } => WatchNotice::Events { events: map(events), fragment },
             WatchNotice::Created => WatchNotice::Created,
             WatchNotice::Refused(error) => WatchNotice::Refused(error),
             WatchNotice::Progress => WatchNotice::Progress,

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -41,7 +42,7 @@ impl Watch {
 
     fn poll_changes(&mut self, context: &mut Context<'_>) -> Poll<Result<Changes>> {
         let changes = match ready!(self.items.poll_next(context))? {
-            Some(Item::Changes(changes)) => changes,
+            Some(Item::Changes(revision, events)) => Changes { revision, events: Arc::unwrap_or_clone(events) },
             Some(Item::Stale(is_stale)) => {
                 self.is_stale = is_stale;
                 Changes { revision: self.revision, events: Vec::new() }

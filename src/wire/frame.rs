@@ -1,5 +1,7 @@
 //! The preface, and the framing of all that follows it.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::api::Error;
@@ -80,6 +82,13 @@ pub(super) fn put_frame_of_parts<const N: usize>(out: &mut Vec<u8>, kind: Kind, 
     out.reserve(HEADER_BYTES + body_bytes);
     out.extend_from_slice(&(u128::from(length) | u128::from(kind.0) << 32 | u128::from(id) << 64).to_le_bytes());
     parts.iter().for_each(|part| out.extend_from_slice(part));
+}
+
+/// Appends the frame at `earlier` in `out` again, under another id.
+pub fn copy_frame(out: &mut Vec<u8>, earlier: Range<usize>, id: u64) {
+    let header_end = out.len() + HEADER_BYTES;
+    out.extend_from_within(earlier);
+    out[header_end - size_of_val(&id)..header_end].copy_from_slice(&id.to_le_bytes());
 }
 
 #[derive(Clone, Copy, Debug)]

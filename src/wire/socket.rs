@@ -9,8 +9,9 @@ use futures::io::{AsyncRead, AsyncWrite};
 
 /// The most that one read takes from a socket.
 const READ_BYTES_MAX: usize = 128 << 10;
-/// An empty buffer goes back to its thread, which keeps this many, of up to this size.
+/// An empty buffer goes back to its thread, which keeps this many, of up to this size together and each.
 const SPARES_MAX: usize = 16;
+const SPARES_BYTES_MAX: usize = 2 << 20;
 const SPARE_BYTES_MAX: usize = 512 << 10;
 
 thread_local! {
@@ -36,14 +37,17 @@ pub struct WriteBuffer {
     bytes: Vec<u8>,
     written: usize,
     needs_flush: bool,
-    /// The socket has been full since the buffer was last empty.
+    /// A write has had to wait since the buffer was last empty.
     has_waited: bool,
 }
 
 fn keep_spare(mut spare: Vec<u8>) {
     if (1..=SPARE_BYTES_MAX).contains(&spare.capacity()) {
         spare.clear();
-        SPARES.with_borrow_mut(|spares| spares.extend((spares.len() < SPARES_MAX).then_some(spare)));
+        SPARES.with_borrow_mut(|spares| {
+            let bytes: usize = spares.iter().chain([&spare]).map(Vec::capacity).sum();
+            spares.extend((spares.len() < SPARES_MAX && bytes <= SPARES_BYTES_MAX).then_some(spare));
+        });
     }
 }
 
@@ -88,8 +92,8 @@ impl WriteBuffer {
         Poll::Ready(Ok(()))
     }
 
-    /// The wait may be long, and thousands of connections may wait. Only the first copies, so that one which is given a
-    /// little at a time costs no more than its bytes.
+    /// The wait may be long, and thousands of connections may wait. Only the first wait copies, or a buffer that is
+    /// given a little at a time would be copied for each.
     #[cold]
     fn give_back_room(&mut self) {
         if !std::mem::replace(&mut self.has_waited, true) && self.bytes.capacity() <= SPARE_BYTES_MAX {

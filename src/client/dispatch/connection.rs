@@ -1,9 +1,10 @@
 //! One connection, as the dispatcher knows it.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::job::Job;
-use crate::api::{self, Once, Op, Request, Term, WatchResponse};
+use crate::api::{self, Event, Once, Op, Request, Term, WatchResponse};
 use crate::client::Endpoint;
 use crate::wire::{self, BatchWriter, Deframer, Frame, Info, Kind, REPEATED_BYTES_MAX, REPLY_BYTES_MAX};
 
@@ -17,6 +18,9 @@ const BATCH_BYTES_MAX: usize = 60 << 10;
 const BIND_ID: u64 = 1;
 /// No job's, so that the refusal of a server that doesn't know the frame is ignored.
 const ALLOW_REPEATS_ID: u64 = 2;
+
+/// One read may repeat a response for thousands of watches, so each copies the events only when it takes them.
+pub(super) type SharedResponse = WatchResponse<Arc<Vec<Event>>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::client) struct ConnectionId(pub(super) u32);
@@ -45,7 +49,7 @@ pub(super) struct Connection {
     pub watches: usize,
     allows_repeats: bool,
     /// The last watch response and its body's length, if the server may repeat it.
-    repeatable: Option<(WatchResponse, usize)>,
+    repeatable: Option<(SharedResponse, usize)>,
 }
 
 impl Connection {
@@ -122,11 +126,11 @@ impl Connection {
 
     /// What a [`Kind::WATCH_RESPONSE`] or a [`Kind::REPEAT`] says, and the credit that it has taken. Every one must come
     /// here, even if its stream is closed: the next may repeat it.
-    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<(WatchResponse, usize), api::Error> {
+    pub fn decode_watch_response(&mut self, frame: &Frame<'_>) -> Result<(SharedResponse, usize), api::Error> {
         if frame.kind == Kind::REPEAT {
             return self.repeatable.clone().ok_or(api::Error::Malformed);
         }
-        let decoded = (frame.decode()?, frame.body.len());
+        let decoded = (frame.decode::<WatchResponse>()?.map_events(Arc::new), frame.body.len());
         self.repeatable = (self.allows_repeats && frame.body.len() <= REPEATED_BYTES_MAX).then(|| decoded.clone());
         Ok(decoded)
     }

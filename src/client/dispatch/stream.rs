@@ -1,15 +1,17 @@
 //! Watches, streamed ranges and backups: their flow control, and where each resumes on another connection.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 
+use super::connection::SharedResponse;
 use super::job::Work;
 use super::{ConnectionId, Dispatcher, JobKey};
 use crate::api::{self, Event, OpResult, Range, RangeResult, Reply, Response, Revision};
-use crate::api::{WatchCreate, WatchNotice, WatchRequest, WatchResponse};
-use crate::client::{Answer, Changes, Error, Result};
+use crate::api::{WatchCreate, WatchNotice, WatchRequest};
+use crate::client::{Answer, Error, Result};
 use crate::wire::{self, Frame, Kind, STREAM_CREDIT_BYTES};
 
 /// Added at the start of a range or a backup, so that the server need not wait between chunks.
@@ -28,7 +30,8 @@ pub(in crate::client) enum Source {
 pub(in crate::client) enum Item {
     /// A watch's first item, with the revision that its events come after.
     Created(Revision),
-    Changes(Changes),
+    /// The revision that they reach, and events that other watches may share.
+    Changes(Revision, Arc<Vec<Event>>),
     /// Whether a watch is stale from here on.
     Stale(bool),
     Chunk(Answer<RangeResult>),
@@ -131,9 +134,9 @@ impl Stream {
         self.keys_earlier = self.keys;
     }
 
-    fn accept_notice(&mut self, response: WatchResponse) -> Result<Option<Item>> {
+    fn accept_notice(&mut self, response: SharedResponse) -> Result<Option<Item>> {
         let Source::Watch(create) = &mut self.source else { return Ok(None) };
-        let changes = match response.notice {
+        let (revision, events) = match response.notice {
             WatchNotice::Created => {
                 if create.start_revision == Revision(0) {
                     create.start_revision = response.revision.next();
@@ -142,21 +145,20 @@ impl Stream {
             }
             WatchNotice::Events { mut events, fragment } => {
                 if fragment || !self.partial.is_empty() {
-                    self.partial.append(&mut events);
-                    events = if fragment { events } else { std::mem::take(&mut self.partial) };
+                    self.partial.append(&mut Arc::unwrap_or_clone(events));
+                    events = Arc::new(if fragment { Vec::new() } else { std::mem::take(&mut self.partial) });
                 }
                 let Some(last) = events.last() else { return Ok(None) };
-                Changes { revision: last.kv.mod_revision(), events }
+                (last.kv.mod_revision(), events)
             }
-            WatchNotice::Progress => Changes { revision: response.revision, events: Vec::new() },
+            WatchNotice::Progress => (response.revision, Arc::default()),
             WatchNotice::Refused(error) => return Err(error.into()),
             WatchNotice::Canceled => return Err(api::Error::Stopped.into()),
             WatchNotice::Compacted(revision) => return Err(Error::Compacted(revision)),
         };
-        create.start_revision = create.start_revision.max(changes.revision.next());
-        let is_wanted =
-            !changes.events.is_empty() || std::mem::take(&mut self.awaits_progress) || create.progress_notify;
-        Ok(is_wanted.then_some(Item::Changes(changes)))
+        create.start_revision = create.start_revision.max(revision.next());
+        let is_wanted = !events.is_empty() || std::mem::take(&mut self.awaits_progress) || create.progress_notify;
+        Ok(is_wanted.then_some(Item::Changes(revision, events)))
     }
 
     fn accept_chunk(&mut self, reply: Reply) -> Result<Item, api::Error> {

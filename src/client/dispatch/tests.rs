@@ -4,7 +4,7 @@ use std::task::Waker;
 
 use super::*;
 use crate::api::{self, *};
-use crate::client::{Changes, Credentials, Error};
+use crate::client::{Credentials, Error};
 use crate::wire::{self, Deframer, Info, Invocation, Kind, WriteBuffer};
 
 const A: usize = 0;
@@ -441,7 +441,7 @@ fn a_watch_resumes_after_its_last_whole_revision() {
     world.send_events(A, id, &events(&[("a", 42)]), true);
     world.send_events(A, id, &events(&[("b", 42)]), false);
     world.notify(A, id, WatchNotice::Compacted(Revision(50)));
-    let changes = |revision, of| Ok(Some(Item::Changes(Changes { revision: Revision(revision), events: events(of) })));
+    let changes = |revision, of| Ok(Some(Item::Changes(Revision(revision), events(of).into())));
     let expected = [
         Ok(Some(Item::Created(Revision(40)))),
         changes(41, &[("a", 41)]),
@@ -467,10 +467,13 @@ fn a_repeat_stands_for_the_last_response_even_of_a_closed_watch_and_gives_its_cr
 
     world.dispatcher.release(closed);
     let stamp = Stamp { mod_revision: Revision(41), version: 1, ..Stamp::default() };
-    let events = vec![Event { kv: KeyValue::new(b"a", &[0; 100_000], stamp), prev_kv: None }];
-    world.send_events(B, closed_id, &events, false);
-    repeat(&mut world);
-    assert_eq!(world.item(open), Poll::Ready(Ok(Some(Item::Changes(Changes { revision: Revision(41), events })))));
+    let events =
+        Vec::from([b"a", b"b"].map(|key| Event { kv: KeyValue::new(key, &[0; 50_000], stamp), prev_kv: None }));
+    for (part, fragment) in [(&events[..1], true), (&events[1..], false)] {
+        world.send_events(B, closed_id, part, fragment);
+        repeat(&mut world);
+    }
+    assert_eq!(world.item(open), Poll::Ready(Ok(Some(Item::Changes(Revision(41), events.into())))));
     world.run(1);
     assert_eq!(world.take(B), (closed_id, Got::Close));
     assert!(matches!(world.take(B), (id, Got::Credit(100_000..101_000)) if id == open_id));

@@ -105,7 +105,7 @@ impl<S: AsyncWrite + Unpin> tokio::io::AsyncWrite for CoalescingSocket<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.borrow_mut();
         let bytes_max = if state.reservation.is_short() { ROUGH_STEP_BYTES } else { OUTPUT_BYTES_MAX };
-        if state.output.held_bytes() >= bytes_max {
+        if state.writing_waits || state.output.held_bytes() >= bytes_max {
             ready!(state.poll_drain(context))?;
         }
         let taken = &bytes[..bytes.len().min(bytes_max)];

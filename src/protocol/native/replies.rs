@@ -63,7 +63,7 @@ pub(super) struct Replies {
     outbox: RefCell<WriteBuffer>,
     /// For the large frames in the outbox.
     reservations: RefCell<Vec<Reservation>>,
-    /// A large frame that becomes the outbox once that is empty, and so is never copied.
+    /// A large frame that becomes the outbox once that is empty, and so is not copied into it.
     next_frame: RefCell<Option<Encoded>>,
     /// Requests whose replies are not yet encoded, and the memory that they keep alive.
     unanswered: Cell<usize>,
@@ -183,8 +183,8 @@ impl Replies {
         self.put(|out| wire::put_error(out, id, error));
     }
 
-    /// Appends a stream's frame, and gives its length. If it is large and the node has no room, it is taken back.
-    pub fn put_reserving(&self, account: &Arc<Account>, put: impl FnOnce(&mut Vec<u8>)) -> Result<usize, Error> {
+    /// Appends a stream's frame. If it is large and the node has no room, it is taken back.
+    pub fn put_reserving(&self, account: &Arc<Account>, put: impl FnOnce(&mut Vec<u8>)) -> Result<(), Error> {
         let mut outbox = self.outbox.borrow_mut();
         let out = outbox.buffer();
         let start = out.len();
@@ -197,7 +197,7 @@ impl Replies {
             })?;
             self.reservations.borrow_mut().push(reservation);
         }
-        Ok(bytes)
+        Ok(())
     }
 
     fn deliver_in_columns(&self, answers: Answers<'_>) -> usize {

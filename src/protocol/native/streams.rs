@@ -168,32 +168,20 @@ impl Streams {
 
     /// Encodes the streams' items, taking turns, while there is room.
     pub fn poll(&mut self, service: &Service, replies: &Replies, context: &mut Context<'_>) {
-        // Watches of the same keys get the same response one after another. This is the last, with its body's length.
-        let mut repeatable: Option<(WatchResponse<Events>, usize)> = None;
+        let mut previous = None;
         while replies.has_room()
             && let Some(Poll::Ready(Some((flow, item)))) =
                 self.items.as_mut().map(|items| items.poll_next_unpin(context))
         {
-            let is_end = matches!(item, Ok(Item::End));
-            let sent = item.and_then(|item| {
-                if let (Item::Watch(response), Some((same, body_bytes))) = (&item, &repeatable)
-                    && response == same
-                {
-                    replies.put(|out| wire::put_frame(out, Kind::REPEAT, flow.id, &[]));
-                    return Ok(*body_bytes);
-                }
-                let body_bytes =
-                    replies.put_reserving(service.account(), |out| put_item(out, flow.id, &item))? - HEADER_BYTES;
-                if let Item::Watch(response) = item {
-                    repeatable =
-                        (self.may_repeat && body_bytes <= REPEATED_BYTES_MAX).then_some((response, body_bytes));
-                }
-                Ok(body_bytes)
-            });
-            match sent {
-                Ok(body_bytes) if !is_end => flow.credit_bytes.update(|credit| credit - body_bytes as i64),
-                Ok(_) => self.close(flow.id),
+            let (is_end, mut body_bytes) = (matches!(item, Ok(Item::End)), 0);
+            match item.and_then(|item| {
+                let put = |out: &mut _| body_bytes = put_item(out, flow.id, item, &mut previous, self.may_repeat);
+                replies.put_reserving(service.account(), put)
+            }) {
+                Ok(()) if !is_end => flow.credit_bytes.update(|credit| credit - body_bytes as i64),
+                Ok(()) => self.close(flow.id),
                 Err(error) => {
+                    previous = None;
                     replies.fail(flow.id, error);
                     self.close(flow.id);
                 }
@@ -202,19 +190,35 @@ impl Streams {
     }
 }
 
-fn put_item(out: &mut Vec<u8>, id: u64, item: &Item) {
+/// A watch response, and where in the outbox its frame is.
+type Framed = (WatchResponse<Events>, std::ops::Range<usize>);
+
+/// Returns the credit that the item takes. Watches of the same keys get the same response one after another, so it is
+/// often the `previous`.
+fn put_item(out: &mut Vec<u8>, id: u64, item: Item, previous: &mut Option<Framed>, may_repeat: bool) -> usize {
+    let start = out.len();
     match item {
-        Item::Watch(response) => {
-            let encoder = match &response.notice {
-                WatchNotice::Events { events, .. } => Some(events.encoder(Encoding::Native, wire::encode_event)),
-                _ => None,
-            };
-            wire::put_watch_response(out, id, response, |event| {
-                encoder.as_ref().expect("the response has events").encoded(event)
-            });
-        }
-        Item::Chunk(reply) => wire::put_message(out, Kind::REPLY, id, reply),
-        Item::Data(bytes) => wire::put_frame(out, Kind::DATA, id, bytes),
+        Item::Watch(response) => match previous.as_ref().filter(|(same, _)| *same == response) {
+            Some((_, frame)) if may_repeat && frame.len() - HEADER_BYTES <= REPEATED_BYTES_MAX => {
+                wire::put_frame(out, Kind::REPEAT, id, &[]);
+                return frame.len() - HEADER_BYTES;
+            }
+            Some((_, frame)) => wire::copy_frame(out, frame.clone(), id),
+            None => {
+                let encoder = match &response.notice {
+                    WatchNotice::Events { events, .. } => Some(events.encoder(Encoding::Native, wire::encode_event)),
+                    _ => None,
+                };
+                wire::put_watch_response(out, id, &response, |event| {
+                    encoder.as_ref().expect("the response has events").encoded(event)
+                });
+                drop(encoder);
+                *previous = Some((response, start..out.len()));
+            }
+        },
+        Item::Chunk(reply) => wire::put_message(out, Kind::REPLY, id, &reply),
+        Item::Data(bytes) => wire::put_frame(out, Kind::DATA, id, &bytes),
         Item::End => wire::put_frame(out, Kind::END, id, &[]),
     }
+    out.len() - start - HEADER_BYTES
 }
