@@ -32,7 +32,7 @@ use crate::protocol::etcd::inbound::{self, message_bytes_max};
 use crate::protocol::etcd::methods::{Handler, Method, Translation};
 use crate::protocol::etcd::outbound::Chunk;
 use crate::protocol::etcd::status::{Code, Status};
-use crate::serve::{Pipeline, ReplySink, Service};
+use crate::serve::{Pipeline, ReplySink, Service, Wait};
 
 /// How often deadlines and the backlog are looked at, while there are any.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
@@ -63,7 +63,7 @@ pub struct Connection<S> {
     backlog: Rc<Backlog>,
     /// When the client was last seen to keep up, and how much it had read by then.
     kept_up: (Instant, u64),
-    next_sweep: Option<LocalBoxFuture<'static, ()>>,
+    next_sweep: Option<Wait>,
     liveness: Liveness,
 }
 
@@ -154,6 +154,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if !may_accept && !may_reply {
                 self.liveness
                     .note_calls(|| !was_full && self.submitted.is_empty() && Rc::strong_count(&self.brief) == 1);
+                // Left running, the timer would wake a connection that makes few calls once more for each.
+                if !self.needs_sweeps() {
+                    self.next_sweep = None;
+                }
                 self.pipeline.inbox().set_task(Some(context.waker().clone()));
                 return Poll::Pending;
             }
@@ -263,13 +267,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         }
     }
 
+    fn needs_sweeps(&self) -> bool {
+        !self.submitted.is_empty() || self.backlog.bytes() > 0
+    }
+
     /// Ends the calls whose deadlines have passed. Ready if the client has stopped reading its replies.
     fn poll_sweep(&mut self, context: &mut Context<'_>, now: Instant) -> Poll<()> {
         if self.backlog.bytes() == 0 || self.next_sweep.is_none() || self.backlog.left_bytes_total() != self.kept_up.1 {
             self.kept_up = (now, self.backlog.left_bytes_total());
         }
-        while self.next_sweep.is_some() || !self.submitted.is_empty() || self.backlog.bytes() > 0 {
-            let sweep = self.next_sweep.get_or_insert_with(|| self.service.sleep(SWEEP_INTERVAL).boxed_local());
+        while self.needs_sweeps() {
+            let sweep = self.next_sweep.get_or_insert_with(|| self.service.sleep(SWEEP_INTERVAL));
             std::task::ready!(sweep.poll_unpin(context));
             self.next_sweep = None;
             if now - self.kept_up.0 > STALL_TIMEOUT {
