@@ -2,9 +2,7 @@
 //!
 //! A follower's linearizable read needs the primary's frontier. If that passed a write which the follower was still
 //! applying, the read would wait. So the primary keeps holding the shard until its followers have applied the write
-//! too. Safety doesn't rest on this: it only delays the frontier, and for a bounded time.
-
-use std::time::Duration;
+//! too. Safety doesn't rest on this: it only delays the frontier, and by a tick more than the primary took at most.
 
 use super::Shard;
 use crate::api::MemberId;
@@ -12,15 +10,6 @@ use crate::engine::meta::Format;
 use crate::engine::node::mail::Outbox;
 use crate::engine::node::message::Note;
 use crate::engine::types::{EntryId, LogIndex, Moment, ShardSet};
-
-/// A follower starts later than the primary, and may have a slower processor or share its own.
-const FOLLOWER_PATIENCE: u32 = 3;
-
-/// How long the primary waits for its followers, once it has applied a write in `took`. The calls behind the write have
-/// deadlines, so it waits longer than `took` only within the first half of their time.
-fn follower_patience(took: Duration, request_timeout: Duration) -> Duration {
-    (took * FOLLOWER_PATIENCE).min((request_timeout / 2).saturating_sub(took)).max(took)
-}
 
 pub(super) struct LargeWrite {
     began: Moment,
@@ -54,7 +43,7 @@ impl Shard {
             write.awaited.iter().for_each(|member| out.send(*member, Note::AskApplied { shard: self.id, entry }));
         }
         if write.awaited_until.is_none() && self.node.go_on_applying(self.id) {
-            write.awaited_until = Some(now + follower_patience(now - write.began, self.node.settings.request_timeout));
+            write.awaited_until = Some(now + (now - write.began));
         }
         // One that lacks an entry which is committed is behind in any case.
         let keeps_up = |member: &MemberId| {
@@ -106,16 +95,5 @@ impl Shard {
         if let Some((primary, index)) = self.asked_applied.take_if(|(_, index)| *index <= self.applier.applied()) {
             out.send(primary, Note::Applied { shard: self.id, index });
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn patience_with_followers_times_out_no_call_that_could_wait_for_two_applications() {
-        let patience = |millis| follower_patience(Duration::from_millis(millis), Duration::from_secs(7)).as_millis();
-        assert_eq!([200, 1000, 2000].map(patience), [600, 2500, 2000]);
     }
 }

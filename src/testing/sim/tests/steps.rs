@@ -199,23 +199,23 @@ fn a_follower_that_applies_a_large_delete_more_slowly_holds_up_no_read() {
         cluster.outlast(long, |cluster| {
             cluster.pause(follower, millis(60));
             assert!(cluster.promptly(|cluster| cluster.read(follower, "many/0/0")).is_ok());
-            cluster.run_for(millis(30));
+            cluster.run_for(millis(120));
         });
         assert_eq!(cluster.promptly(|cluster| cluster.read(follower, "many/0/0")), Ok(None));
     });
 }
 
 #[test]
-fn a_follower_that_hardly_runs_delays_a_large_delete_by_at_most_three_times_as_long() {
+fn a_follower_that_hardly_runs_delays_a_large_delete_by_only_as_long_again() {
     slow_story(KEYS, |cluster, _| {
         let [primary, follower, _] = cluster.roles();
         let (began, long, mut applied) = (cluster.now(), cluster.begin(primary, delete(many())), None);
         cluster.outlast(long, |cluster| {
-            cluster.pause(follower, millis(120));
-            cluster.run_for(millis(125));
+            cluster.pause(follower, millis(50));
+            cluster.run_for(millis(55));
             applied = applied.or((keys_held(cluster, primary) == 0).then_some(cluster.now()));
         });
-        assert!(cluster.now() - began < (applied.expect("it was applied") - began) * 4 + PROMPT);
+        assert!(cluster.now() - began < (applied.expect("it was applied") - began) * 2 + PROMPT);
     });
 }
 
